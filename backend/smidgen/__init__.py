@@ -1,0 +1,1 @@
+"""Smidgen serves quantized language models."""

@@ -1,0 +1,109 @@
+"""What the engine and its worker process say to each other.
+
+The engine runs `python -m smidgen.worker FD`, where FD is one end of a socket pair, and both wrap their end in a
+`multiprocessing.connection.Connection`. The engine sends Load, then any number of Submit, Abort and AskStats. The
+worker answers with Progress and Log until Ready, then with Outputs and Stats. Failed is its last word. It exits
+when the engine's end closes.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from smidgen.config import ModelConfig
+from smidgen.errors import SmidgenError
+from smidgen.sampling import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Load:
+    config: ModelConfig
+    folder: Path
+    models_on_device: int = 1  # they share the default memory fraction equally
+
+
+@dataclass(frozen=True)
+class Submit:
+    """A request that the engine has checked: its ids are in the vocabulary, and it fits the context."""
+
+    request_id: int
+    prompt_ids: list[int]
+    sampling: SamplingParams
+    max_tokens: int
+    stop_ids: frozenset[int]  # stop_token_ids, and the model's EOS ids unless they are ignored
+
+
+@dataclass(frozen=True)
+class Abort:
+    """Free a request, if it is still there. Outputs that were under way may still name it."""
+
+    request_id: int
+
+
+@dataclass(frozen=True)
+class AskStats:
+    pass
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: str
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Log:
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The model as it was loaded."""
+
+    device: str  # "cpu", or the GPU's name
+    dtype: str
+    quantization: str
+    vocab_size: int
+    max_context: int
+    kv_cache_tokens: int
+    kv_bytes_per_token: int
+    weight_bytes: int
+    step_weight_bytes: int  # what one step reads: all weights but an untied embedding table
+    kernels: dict[str, str]  # operation: the kernel that runs it
+    fallbacks: list[str]  # each kernel that failed its self-test, with the cause
+
+
+@dataclass
+class Outputs:
+    """What one step produced. `request_ids` and `token_ids` pair up; the rest is keyed by request id."""
+
+    request_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: dict[int, float] = field(default_factory=dict)  # when sampling.logprobs is not None
+    top_logprobs: dict[int, dict[int, float]] = field(default_factory=dict)  # likewise; the likeliest first
+    prompt_logprobs: dict[int, list[float]] = field(default_factory=dict)  # with the first token, when asked for
+    finished: dict[int, FinishReason] = field(default_factory=dict)  # with the last token, a stop id included
+    failed: dict[int, str] = field(default_factory=dict)  # with no token: the request is over, for this cause
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    pages_in_use: int
+    total_pages: int
+    preemptions: int
+    prefix_hit_tokens: int
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: SmidgenError
+
+
+ToWorker = Load | Submit | Abort | AskStats
+FromWorker = Progress | Log | Ready | Outputs | Stats | Failed

@@ -1,0 +1,2 @@
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+quantization: int8
