@@ -1,32 +1,125 @@
 """A model's settings: the keys of config.yaml, which are also flags."""
 
-from typing import Literal
+import os
+from pathlib import Path
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+import yaml
+from pydantic import Field, field_validator, model_validator
+
+from smidgen.errors import ConfigError
+from smidgen.validation import Settings
 
 StoredFormat = Literal["gptq", "awq", "fp8", "compressed-tensors", "bitsandbytes"]
 LoadTimeScheme = Literal["int8", "int4", "nf4"]
 
 
-class ModelConfig(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+class ModelConfig(Settings):
+    error_type = ConfigError
+    key_kind = "key"
 
     model: str = Field(min_length=1, description="a hub id, or a folder (in a file: relative to that file)")
-    revision: str | None = Field(None, description="the hub branch, tag or commit")
+    revision: str | None = Field(default=None, min_length=1, description="the hub branch, tag or commit")
     quantization: Literal["auto", StoredFormat, LoadTimeScheme] = Field(
-        "auto", description="a stored format to check the checkpoint against, or a scheme to apply while loading"
+        default="auto",
+        description="a stored format to check the checkpoint against, or a scheme to apply while loading",
     )
-    tensor_parallel: int = Field(1, ge=1, description="how many devices share the model")
-    adapters: dict[str, str] = Field({}, description="LoRA adapters, as name: hub id or folder")
-    dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field("auto", description="the type of activations")
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes a GPU where there is one")
+    tensor_parallel: int = Field(default=1, ge=1, description="how many devices share the model")
+    adapters: dict[str, str] = Field(default={}, description="LoRA adapters, as name: hub id or folder")
+    dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
+        default="auto", description="the type of activations"
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(default="auto", description="auto takes a GPU where there is one")
     max_context: int | None = Field(
-        None, ge=2, description="the most tokens in a prompt and its answer; default: the model's, if memory allows"
+        default=None,
+        ge=2,
+        description="the most tokens in a prompt and its answer; default: the model's, if memory allows",
     )
     memory_fraction: float | None = Field(
-        None, gt=0, le=1, description="the share of the device's memory for this model; default 0.9, or 0.5 on a CPU"
+        default=None,
+        gt=0,
+        le=1,
+        description="the share of the device's memory for this model; default 0.9, or 0.5 on a CPU",
     )
-    kv_cache_tokens: int | None = Field(None, ge=16, description="the KV cache's size; default: measured")
-    max_batch_size: int | None = Field(None, ge=1, description="the most requests that run at once; default: by device")
-    max_step_tokens: int | None = Field(None, ge=1, description="the most tokens in one step; default: by device")
-    prefix_cache: bool = Field(True, description="reuse the KV cache between prompts that begin alike")
+    kv_cache_tokens: int | None = Field(default=None, ge=16, description="the KV cache's size; default: measured")
+    max_batch_size: int | None = Field(
+        default=None, ge=1, description="the most requests that run at once; default: by device"
+    )
+    max_step_tokens: int | None = Field(
+        default=None, ge=1, description="the most tokens in one step; default: by device"
+    )
+    prefix_cache: bool = Field(default=True, description="reuse the KV cache between prompts that begin alike")
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _accept_path(cls, value: Any) -> Any:
+        return os.path.abspath(value) if isinstance(value, os.PathLike) else value
+
+    @model_validator(mode="after")
+    def _refuse_unsupported(self) -> Self:
+        if self.tensor_parallel > 1:
+            raise ConfigError("tensor_parallel above 1 is not supported in this release")
+        if self.adapters:
+            raise ConfigError("adapters are not supported in this release")
+        return self
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Read a config.yaml. `overrides` take the place of the file's values."""
+        path = Path(path)
+        values = {}
+        for key, (line, value) in _read_keys(path).items():
+            if key not in overrides:
+                values[key] = value
+                try:
+                    cls(**{"model": "any", key: value})  # each key alone, so that an error has its line
+                except ConfigError as error:
+                    raise ConfigError(f"{path}, line {line}: {error}") from None
+        if model := values.get("model"):
+            folder = path.parent / os.path.expanduser(model)
+            if is_written_as_path(model) or os.path.isdir(folder):
+                values["model"] = os.path.realpath(folder)
+        elif "model" not in overrides:
+            raise ConfigError(f"{path}: model is required: a hub id, or a folder")
+        return cls(**values | overrides)
+
+
+def is_written_as_path(model: str) -> bool:
+    """Whether `model` can only mean a folder, whether or not there is one."""
+    return model.startswith((".", "/", "~")) or model.endswith("/") or model.count("/") > 1
+
+
+def _read_keys(path: Path) -> dict[str, tuple[int, Any]]:
+    """Each key's line and value. Scalars stay the text that was written: `revision: 1.10` is not 1.1."""
+
+    def pairs(mapping: yaml.MappingNode) -> dict[str, tuple[int, Any]]:
+        found: dict[str, tuple[int, Any]] = {}
+        for key_node, value_node in mapping.value:
+            key, line = str(plain(key_node)), key_node.start_mark.line + 1
+            if key in found:
+                raise ConfigError(f"{path}, line {line}: {key} is already set on line {found[key][0]}")
+            found[key] = line, plain(value_node)
+        return found
+
+    def plain(node: yaml.Node) -> Any:
+        if isinstance(node, yaml.MappingNode):
+            return {key: value for key, (_, value) in pairs(node).items()}
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item) for item in node.value]
+        return None if node.tag.endswith(":null") else node.value.strip()
+
+    try:
+        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            raise ConfigError(f"{path} must hold lines of `key: value`, with at least `model: HUB_ID_OR_FOLDER`")
+        return pairs(root)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, (error.context, error.problem)))
+        raise ConfigError(f"{path}{line}: not valid YAML: {cause}") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{path} is not UTF-8 text: {error.reason} at position {error.position}") from None
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply") from None

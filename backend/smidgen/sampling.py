@@ -1,29 +1,101 @@
 """How a request's tokens are chosen and when it stops, under vLLM's names and defaults."""
 
-from pydantic import BaseModel, ConfigDict, Field
+import contextlib
+from typing import Annotated, Any, Self
+
+from pydantic import Field, field_validator, model_validator
+from pydantic_core import from_json
+
+from smidgen.errors import InvalidRequest
+from smidgen.validation import Settings
 
 MAX_LOGPROBS = 20
 
+# With the bounds on repetition_penalty, this keeps a penalized and scaled logit finite in float32.
+MIN_TEMPERATURE = 1e-20
 
-class SamplingParams(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+# vLLM's settings that we lack, each with the value at which it changes nothing.
+_UNSUPPORTED: dict[str, bool | int | None] = {
+    "allowed_token_ids": None,
+    "bad_words": None,
+    "best_of": 1,
+    "detokenize": True,
+    "early_stopping": False,
+    "extra_args": None,
+    "guided_decoding": None,
+    "length_penalty": 1,
+    "logits_processors": None,
+    "lora_name": None,
+    "n": 1,
+    "spaces_between_special_tokens": True,
+    "structured_outputs": None,
+    "truncate_prompt_tokens": None,
+    "use_beam_search": False,
+}
 
-    max_tokens: int | None = Field(16, ge=1)  # None: until the context is full
-    min_tokens: int = Field(0, ge=0)
-    temperature: float = Field(1.0, ge=0)  # 0: greedy
-    top_k: int = Field(0, ge=-1)  # 0 or -1: off
-    top_p: float = Field(1.0, gt=0, le=1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, gt=0)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[int, float] = {}
+
+def _is_neutral(value: Any, neutral: bool | int | None) -> bool:
+    if neutral is None:
+        return value in (None, "", [], {})
+    return value in (None, neutral) or str(value).lower() in (str(neutral).lower(), str(float(neutral)))
+
+
+class SamplingParams(Settings):
+    error_type = InvalidRequest
+    key_kind = "sampling setting"
+
+    max_tokens: int | None = Field(default=16, ge=1)  # None: until the context is full
+    min_tokens: int = Field(default=0, ge=0)
+    temperature: float = Field(default=1.0, ge=0, le=1e20)  # 0: greedy
+    top_k: int = Field(default=0, ge=-1, le=2**31 - 1)  # 0 or -1: off
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    repetition_penalty: float = Field(default=1.0, ge=1e-6, le=10**6)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, json_schema_extra={"keys": "token ids"}
+    )
     seed: int | None = None
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)  # how many alternatives go with each token
-    prompt_logprobs: int | None = Field(None, ge=0, le=0)  # 0: score the prompt's own tokens
-    stop: tuple[str, ...] = ()
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)  # how many alternatives go with each token
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=0)  # 0: score the prompt's own tokens
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    cache_salt: str | None = None
+    cache_salt: str | None = Field(default=None, min_length=1)
+
+    @classmethod
+    def _normalize(cls, values: dict[str, Any]) -> dict[str, Any]:
+        for key in values.keys() & _UNSUPPORTED.keys():
+            neutral = _UNSUPPORTED[key]
+            if not _is_neutral(values.pop(key), neutral):
+                other_than = "" if neutral is None else f" other than {str(neutral).lower()}"
+                raise InvalidRequest(f"{key}{other_than} is not supported in this release")
+        kept = super()._normalize(values)
+        if "max_tokens" in values:  # the one setting whose None is not its default
+            kept["max_tokens"] = values["max_tokens"]
+        return kept
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _accept_one_string(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("logit_bias", "stop_token_ids", mode="before")
+    @classmethod
+    def _accept_json(cls, value: Any) -> Any:
+        """A V2 request parameter cannot hold a list or a mapping, other than as JSON text."""
+        if isinstance(value, str):
+            with contextlib.suppress(ValueError):
+                return from_json(value)
+        return value
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if 0 < self.temperature < MIN_TEMPERATURE:
+            raise InvalidRequest(f"temperature must be 0 or at least {MIN_TEMPERATURE}, not {self.temperature}")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise InvalidRequest(f"min_tokens must be at most max_tokens ({self.max_tokens}), not {self.min_tokens}")
+        return self
