@@ -1,0 +1,89 @@
+"""Turns one request's tokens into text, as they come."""
+
+from smidgen.engine.tokenizer import Tokenizer
+from smidgen.messages import FinishReason
+from smidgen.request import Delta
+from smidgen.sampling import SamplingParams
+
+_INCOMPLETE = "\ufffd"  # what a decoder gives for bytes that are not, or not yet, a character
+_MAX_UNDECODED = 16
+
+
+class Detokenizer:
+    """Gives whole characters only. tokenizers' DecodeStream cannot flush, and raises on some invalid bytes."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._undecoded: list[int] = []
+
+    def add(self, token_id: int) -> str:
+        if not self._undecoded and not (text := self._tokenizer.token_text(token_id)).endswith(_INCOMPLETE):
+            return text
+        self._undecoded.append(token_id)
+        text = self._tokenizer.decode(self._undecoded)
+        if not text.endswith(_INCOMPLETE):
+            self._undecoded = []
+            return text
+        if len(self._undecoded) >= _MAX_UNDECODED:
+            # Invalid bytes must not pile up. Only the last three tokens can belong to an unfinished character.
+            head, tail = self._tokenizer.decode(self._undecoded[:-3]), self._undecoded[-3:]
+            if head + self._tokenizer.decode(tail) == text:
+                self._undecoded = tail
+                return head
+        return ""
+
+    def flush(self) -> str:
+        return self._tokenizer.decode(self._undecoded) if self._undecoded else ""
+
+
+class Answer:
+    """Gathers tokens into the next Delta. Works token by token, so the text is the same however it is taken."""
+
+    def __init__(self, tokenizer: Tokenizer, sampling: SamplingParams, num_prompt_tokens: int) -> None:
+        self.delta = Delta(num_prompt_tokens=num_prompt_tokens)
+        self.finished = False
+        self._sampling = sampling
+        self._detokenizer = Detokenizer(tokenizer)
+        self._skipped_ids = tokenizer.special_ids if sampling.skip_special_tokens else frozenset()
+        self._num_tokens = 0
+        self._held = ""  # text that may turn out to begin a stop string
+
+    def add(self, token_id: int, finish_reason: FinishReason | None) -> None:
+        """Take the next token, with the worker's reason if it is the last."""
+        self._num_tokens += 1
+        self.delta.token_ids.append(token_id)
+        hidden = finish_reason == "stop" and not self._sampling.include_stop_str_in_output
+        text = "" if hidden or token_id in self._skipped_ids else self._detokenizer.add(token_id)
+        if finish_reason:
+            text += self._detokenizer.flush()
+        if self._sampling.stop:
+            text, stopped = self._before_stop(self._held + text, last=finish_reason is not None)
+            finish_reason = "stop" if stopped else finish_reason
+        self.delta.text += text
+        self.delta.finish_reason = finish_reason
+        self.finished = finish_reason is not None
+
+    def take(self) -> Delta:
+        delta, self.delta = self.delta, Delta(num_prompt_tokens=self.delta.num_prompt_tokens)
+        return delta
+
+    def _before_stop(self, text: str, last: bool) -> tuple[str, bool]:
+        """The part of `text` that can be sent, and whether a stop string ends it."""
+        stops = self._sampling.stop
+        if self._num_tokens > self._sampling.min_tokens:
+            # A match that lies wholly in the held text came before min_tokens.
+            starts = ((text.find(stop, max(0, len(self._held) - len(stop) + 1)), len(stop)) for stop in stops)
+            if matches := [match for match in starts if match[0] >= 0]:
+                start, length = min(matches)
+                return text[: start + length if self._sampling.include_stop_str_in_output else start], True
+        safe = len(text) if last else min(_partial_match(text, stop) for stop in stops)
+        self._held = text[safe:]
+        return text[:safe], False
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts, or else the length of `text`."""
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,234 @@
+"""The Engine: one model in a worker process, for any number of requests at once."""
+
+import asyncio
+import collections
+import contextlib
+import copy
+import itertools
+import logging
+import os
+import threading
+import time
+from collections.abc import AsyncGenerator, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+from smidgen.config import ModelConfig
+from smidgen.engine.answer import Answer
+from smidgen.engine.download import model_folder
+from smidgen.engine.streams import Stream, Streams
+from smidgen.engine.tokenizer import Tokenizer
+from smidgen.engine.worker_process import WorkerProcess
+from smidgen.errors import InvalidRequest, NotReady, SmidgenError
+from smidgen.messages import Abort, AskStats, FromWorker, Load, Log, Outputs, Progress, Ready, Stats, Submit, ToWorker
+from smidgen.request import Delta, Request
+from smidgen.sampling import SamplingParams
+
+log = logging.getLogger(__name__)
+
+_INLINE_CHARACTERS = 1000  # a longer prompt is tokenized on a thread; for a shorter one the hop would cost more
+_PROGRESS_SECONDS = 2
+
+
+class Engine:
+    """Generates text from one model. It starts once, and may be used from any thread and any event loop."""
+
+    tokenizer: Tokenizer  # once started
+
+    def __init__(self, config: ModelConfig | str | os.PathLike[str], **config_keys: Any) -> None:
+        if isinstance(config, ModelConfig):
+            self.config = config.replace(**config_keys)
+        else:
+            keys: dict[str, Any] = {"model": config}
+            self.config = ModelConfig(**keys | config_keys)
+        self.models_on_device = 1  # a server sets this before start()
+        self.failure: SmidgenError | None = None  # why it does not serve and never will again
+        self._info: Ready | None = None
+        self._worker: WorkerProcess | None = None
+        self._loaded: Future[Ready] = Future()
+        self._stats_waiters: collections.deque[Future[Stats]] = collections.deque()
+        self._streams = Streams(abort=lambda request_id: self._send(Abort(request_id)))
+        self._request_ids = itertools.count()
+        self._last_progress = "", 0.0
+        self._start_lock = threading.Lock()
+        self._failure_lock = threading.Lock()  # nothing begins to wait for the worker once `failure` is set
+
+    def start(self) -> Self:
+        """Download and load the model, and return when it is ready."""
+        with self._start_lock:
+            if self._info is None and self.failure is None:
+                try:
+                    self._load()
+                except BaseException as error:
+                    if isinstance(error, SmidgenError):
+                        self._end(error)
+                    self.close()
+                    raise
+        self.check_ready()
+        return self
+
+    def close(self) -> None:
+        """Fail open requests and stop the worker. Also interrupts a start() on another thread."""
+        self._end(NotReady("the engine was closed"))
+        if self._worker:
+            self._worker.stop(at_once=self._info is None)
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def ready(self) -> bool:
+        return self._info is not None and self.failure is None
+
+    def check_ready(self) -> None:
+        if self.failure:
+            raise NotReady(f"the model has stopped: {self.failure}")
+        if self._info is None:
+            raise NotReady("the model is not loaded: start the engine first")
+
+    @property
+    def info(self) -> Ready:
+        """The model as it was loaded."""
+        if self._info is None:
+            self.check_ready()
+        assert self._info
+        return self._info
+
+    def stats(self, timeout: float | None = None) -> Stats:
+        """Ask the worker, which answers between two steps."""
+        waiter: Future[Stats] = Future()
+        with self._failure_lock:
+            self.check_ready()
+            self._stats_waiters.append(waiter)
+            self._send(AskStats())
+        return waiter.result(timeout)
+
+    async def prepare(self, request: Request) -> Request:
+        """A copy of the request with its `prompt_ids`, checked against the model."""
+        self.check_ready()
+        source = request.source()
+        if not source:
+            raise InvalidRequest("the prompt is empty")
+        if isinstance(source, list):
+            ids = source
+        elif len(source) <= _INLINE_CHARACTERS:
+            ids = self.tokenizer.encode(source)
+        else:
+            ids = await asyncio.to_thread(self.tokenizer.encode, source)
+        self._max_tokens(len(ids), request.sampling)
+        self._check_ids("the prompt", ids)
+        self._check_ids("logit_bias", request.sampling.logit_bias)
+        self._check_ids("stop_token_ids", request.sampling.stop_token_ids)
+        return request.tokenized(ids)
+
+    async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
+        """The answer, part by part. Leaving or cancelling the stream frees the request."""
+        request = await self.prepare(request)
+        ids, sampling = request.prompt_ids or [], request.sampling
+        stop_ids = frozenset(sampling.stop_token_ids)
+        if not sampling.ignore_eos:
+            stop_ids |= {token_id for token_id in self.tokenizer.eos_ids if 0 <= token_id < self.info.vocab_size}
+        request_id = next(self._request_ids)
+        stream = Stream(Answer(self.tokenizer, sampling, len(ids)))
+        with self._failure_lock:
+            self.check_ready()
+            self._streams.add(request_id, stream)
+        try:
+            self._send(Submit(request_id, ids, sampling, self._max_tokens(len(ids), sampling), stop_ids))
+            finished = False
+            while not finished:
+                delta = await stream.next_delta()
+                finished = delta.finish_reason is not None
+                yield delta
+        finally:
+            self._streams.abort(request_id)
+
+    def generate(self, prompt: str | list[int] | Request, **sampling: Any) -> Delta:
+        """The whole answer. Blocks; `sampling` takes the fields of SamplingParams."""
+        if isinstance(prompt, Request):
+            request = copy.copy(prompt)
+        else:
+            request = Request(prompt_ids=prompt) if isinstance(prompt, list) else Request(prompt)
+        request.sampling = request.sampling.replace(**sampling)
+
+        async def whole() -> Delta:
+            return Delta.join([delta async for delta in self.stream(request)])
+
+        # On a thread of its own, since this one may already run a loop, as in a notebook.
+        with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+            task = loop.create_task(whole())
+            try:
+                return thread.submit(loop.run_until_complete, task).result()
+            finally:
+                loop.call_soon_threadsafe(task.cancel)  # for Ctrl-C
+
+    def _max_tokens(self, prompt_length: int, sampling: SamplingParams) -> int:
+        context = self.info.max_context
+        room = context - prompt_length
+        if prompt_length == 0:
+            raise InvalidRequest("the prompt is empty once it is tokenized")
+        if room < 1:
+            raise InvalidRequest(
+                f"the prompt has {prompt_length} tokens, which leaves no room for an answer: max_context is {context}"
+            )
+        for key in ("max_tokens", "min_tokens"):
+            # The default of max_tokens shrinks to fit; a number that the caller chose does not.
+            if key in sampling.model_fields_set and (wanted := getattr(sampling, key) or 0) > room:
+                raise InvalidRequest(
+                    f"{key} must be at most {room}, not {wanted}: "
+                    f"the prompt has {prompt_length} tokens and max_context is {context}"
+                )
+        return min(sampling.max_tokens or room, room)
+
+    def _check_ids(self, field: str, ids: Collection[int]) -> None:
+        size = self.info.vocab_size
+        for token_id in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token_id < size:
+                raise InvalidRequest(f"{field} has the token id {token_id}; this model's ids are 0 to {size - 1}")
+
+    def _load(self) -> None:
+        folder = model_folder(self.config)
+        with self._failure_lock:
+            if self.failure:
+                return
+            self._worker = WorkerProcess(self._on_message, self._end)
+        self._send(Load(self.config, folder, self.models_on_device))
+        self.tokenizer = Tokenizer(folder)
+        self._info = self._loaded.result()
+
+    def _send(self, message: ToWorker) -> None:
+        assert self._worker
+        self._worker.send(message)
+
+    def _on_message(self, message: FromWorker) -> None:
+        match message:
+            case Outputs():
+                self._streams.deliver(message)
+            case Log(level, text):
+                log.log(level, "%s", text)
+            case Progress(phase, done, total):
+                last_phase, last_time = self._last_progress
+                if phase != last_phase or time.monotonic() - last_time >= _PROGRESS_SECONDS:
+                    self._last_progress = phase, time.monotonic()
+                    log.info("%s: %d of %d", phase, done, total)
+            case Ready() | Stats():
+                with self._failure_lock:
+                    if self.failure is None and isinstance(message, Ready):
+                        self._loaded.set_result(message)
+                    elif self.failure is None and isinstance(message, Stats):
+                        self._stats_waiters.popleft().set_result(message)
+
+    def _end(self, cause: SmidgenError) -> None:
+        """Fail everything that waits for the worker. The first cause stands."""
+        with self._failure_lock:
+            if self.failure:
+                return
+            self.failure = cause
+        self._streams.fail_all(cause)
+        waiters: list[Future[Any]] = [self._loaded, *self._stats_waiters]
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_exception(copy.copy(cause))

@@ -1,0 +1,89 @@
+"""Hands the worker's outputs, which arrive on a thread, to the open requests on their event loops."""
+
+import asyncio
+import copy
+from collections.abc import Callable
+
+from smidgen.engine.answer import Answer
+from smidgen.errors import EngineError, SmidgenError
+from smidgen.messages import Outputs
+from smidgen.request import Delta
+
+
+class Stream:
+    """One open request. Only its own event loop touches it."""
+
+    def __init__(self, answer: Answer) -> None:
+        self.answer = answer
+        self.loop = asyncio.get_running_loop()
+        self.news = asyncio.Event()
+        self.error: SmidgenError | None = None
+
+    async def next_delta(self) -> Delta:
+        """Every token that has come since the last call, waiting for at least one."""
+        while not self.answer.delta.token_ids:
+            if self.error:
+                raise self.error
+            self.news.clear()
+            await self.news.wait()
+        return self.answer.take()
+
+    def fail(self, error: SmidgenError) -> None:
+        self.error = error
+        self.news.set()
+
+
+class Streams:
+    """The requests that the worker is still working on."""
+
+    def __init__(self, abort: Callable[[int], None]) -> None:
+        self._open: dict[int, Stream] = {}
+        self._abort = abort
+
+    def add(self, request_id: int, stream: Stream) -> None:
+        self._open[request_id] = stream
+
+    def abort(self, request_id: int) -> None:
+        if self._open.pop(request_id, None):
+            self._abort(request_id)
+
+    def deliver(self, outputs: Outputs) -> None:
+        """From any thread. Wakes each loop once, however many requests it has."""
+        streams = map(self._open.get, (*outputs.request_ids, *outputs.failed))
+        for loop in {stream.loop for stream in streams if stream}:
+            self._call_on(loop, self._deliver_on, loop, outputs)
+
+    def fail_all(self, error: SmidgenError) -> None:
+        """From any thread."""
+        for stream in self._open.copy().values():
+            self._call_on(stream.loop, stream.fail, copy.copy(error))  # each gathers its own traceback
+
+    def _call_on(self, loop: asyncio.AbstractEventLoop, function: Callable[..., None], *args: object) -> None:
+        try:
+            loop.call_soon_threadsafe(function, *args)
+        except RuntimeError:  # the loop was closed under its streams
+            for request_id, stream in self._open.copy().items():
+                if stream.loop is loop:
+                    self.abort(request_id)
+
+    def _deliver_on(self, loop: asyncio.AbstractEventLoop, outputs: Outputs) -> None:
+        for request_id, token_id in zip(outputs.request_ids, outputs.token_ids, strict=True):
+            stream = self._open.get(request_id)
+            if stream is None or stream.loop is not loop:
+                continue
+            answer = stream.answer
+            if request_id in outputs.logprobs:
+                answer.delta.logprobs.append(outputs.logprobs[request_id])
+                answer.delta.top_logprobs.append(outputs.top_logprobs.get(request_id, {}))
+            if request_id in outputs.prompt_logprobs:
+                answer.delta.prompt_logprobs = outputs.prompt_logprobs[request_id]
+            answer.add(token_id, outputs.finished.get(request_id))
+            if request_id in outputs.finished:
+                del self._open[request_id]
+            elif answer.finished:  # by a stop string, which the worker knows nothing of
+                self.abort(request_id)
+            stream.news.set()
+        for request_id, cause in outputs.failed.items():
+            if (stream := self._open.get(request_id)) and stream.loop is loop:
+                del self._open[request_id]
+                stream.fail(EngineError(cause))

@@ -1,0 +1,70 @@
+"""A model's tokenizer, set up by transformers and then called directly."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from smidgen.errors import CheckpointError, InvalidRequest
+from smidgen.model_files import read_json
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self.eos_ids = _configured_eos_ids(folder)
+        loaded = _load(folder)
+        if loaded.eos_token_id is not None:
+            self.eos_ids |= {loaded.eos_token_id}
+        self._backend = loaded.backend_tokenizer
+        # tokenizer.json may carry the settings of a training run, which transformers too turns off.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        adds_bos = self._backend.encode("").ids[:1] == [loaded.bos_token_id]
+        self._doubled_bos = [loaded.bos_token_id] * 2 if adds_bos else None
+        self._anchor = self._backend.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
+        self.token_text = functools.cache(lambda token_id: self.decode([token_id]))
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"the prompt is not valid Unicode at character {error.start}") from None
+        ids = self._backend.encode_batch_fast([text])[0].ids  # unlike encode(), this lets other threads run
+        # A prompt made from a chat template already begins with BOS.
+        return ids[1:] if ids[:2] == self._doubled_bos else ids
+
+    def decode(self, ids: list[int]) -> str:
+        """The text that `ids` add to earlier text. Decoded alone, they would lose SentencePiece's leading space."""
+        return self._backend.decode(self._anchor + ids, skip_special_tokens=False)[self._anchor_length :]
+
+
+def _configured_eos_ids(folder: Path) -> frozenset[int]:
+    ids = []
+    generation_config = folder / "generation_config.json"
+    for path in [folder / "config.json"] + [generation_config] * generation_config.exists():
+        value = read_json(path).get("eos_token_id")
+        listed = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(isinstance(token_id, int) for token_id in listed):
+            raise CheckpointError(f"{path}: eos_token_id must be a token id or a list of them, not {value!r}")
+        ids += listed
+    return frozenset(ids)
+
+
+def _load(folder: Path) -> Any:
+    # Without any of these, transformers makes up an empty vocabulary.
+    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+        raise CheckpointError(f"{folder} has no tokenizer: it needs one of {', '.join(_VOCABULARY_FILES)}")
+    from transformers import AutoTokenizer  # takes seconds, so it waits until the worker is loading too
+
+    try:
+        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # damaged files raise errors of every type
+        cause = " ".join(str(error).split())
+        raise CheckpointError(f"cannot load the tokenizer in {folder}: {type(error).__name__}: {cause}") from None
+    if not hasattr(loaded, "backend_tokenizer"):
+        raise CheckpointError(f"{folder} has a {type(loaded).__name__}, which must be converted to tokenizer.json")
+    return loaded
