@@ -1,0 +1,1 @@
+"""KServe's side: the Predictor, and one thin module for each protocol."""

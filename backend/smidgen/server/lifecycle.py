@@ -1,0 +1,107 @@
+"""A server from start to end: listen, load each model, serve, drain, stop."""
+
+import asyncio
+import logging
+import signal
+import threading
+import time
+from collections.abc import Sequence
+
+from smidgen.errors import ConfigError, EngineError, SmidgenError
+from smidgen.logs import show_logs
+from smidgen.server.dataplane import DataPlane
+from smidgen.server.listeners import listening
+from smidgen.server.predictor import Predictor
+from smidgen.server.repository import none_can_serve
+
+log = logging.getLogger(__name__)
+
+_DRAIN_SECONDS = 25  # Kubernetes kills a pod 30 s after SIGTERM
+_TICK_SECONDS = 0.1
+
+
+def serve(
+    predictors: Sequence[Predictor], host: str = "127.0.0.1", http_port: int = 8080, grpc_port: int = 8081
+) -> None:
+    """Load the models and serve them until SIGTERM or Ctrl-C. Raises SmidgenError when none can be served."""
+    if not isinstance(predictors, Sequence) or not predictors or not all(isinstance(p, Predictor) for p in predictors):
+        raise ConfigError(f"serve() takes a list of one or more Predictors, not {predictors!r}")
+    show_logs()
+    Server(predictors, {}).run(host, http_port, grpc_port)
+
+
+class Server:
+    def __init__(self, predictors: Sequence[Predictor], failures: dict[str, SmidgenError]) -> None:
+        """`failures` are the models that already cannot be served, for their config."""
+        self._dataplane = DataPlane(predictors, failures)
+        self._predictors = list(predictors)
+        self._deadline = float("inf")  # when a signal has come: how long open requests may go on
+        self._reported: set[str] = set()
+
+    def run(self, host: str, http_port: int, grpc_port: int) -> None:
+        asyncio.run(self._run(host, http_port, grpc_port))
+
+    async def _run(self, host: str, http_port: int, grpc_port: int) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        async with listening(self._dataplane, host, http_port, grpc_port):
+            # A daemon, since a download cannot be interrupted and must not hold up the exit.
+            threading.Thread(target=self._load_all, name="smidgen-loader", daemon=True).start()
+            try:
+                await self._watch()
+            finally:
+                self._dataplane.draining = True
+                await asyncio.gather(*(asyncio.to_thread(predictor.stop) for predictor in self._predictors))
+
+    def _on_signal(self, number: int) -> None:
+        patient = number == signal.SIGTERM and not self._dataplane.draining
+        self._deadline = time.monotonic() + (_DRAIN_SECONDS if patient else 0)
+        self._dataplane.draining = True
+        log.info("%s: stopping, with %d open requests", signal.Signals(number).name, self._dataplane.open_requests)
+
+    async def _watch(self) -> None:
+        """Return when it is time to stop."""
+        plane = self._dataplane
+        while not plane.draining:
+            for name, predictor in plane.predictors.items():
+                if name not in plane.loading and predictor.engine.failure:
+                    plane.failures.setdefault(name, predictor.engine.failure)
+            failures = plane.failures.copy()
+            if failures.keys() >= plane.predictors.keys():
+                raise none_can_serve(failures)
+            for name in failures.keys() - self._reported:
+                self._reported.add(name)
+                log.error("%s cannot be served: %s", name, failures[name])
+            await asyncio.sleep(_TICK_SECONDS)
+        while plane.open_requests and time.monotonic() < self._deadline:
+            await asyncio.sleep(_TICK_SECONDS)
+
+    def _load_all(self) -> None:
+        """One after another, so that each measures the memory that the earlier ones have left."""
+        for predictor in self._predictors:
+            if self._dataplane.draining:
+                return
+            try:
+                self._load(predictor)
+            except Exception as error:
+                if not isinstance(error, SmidgenError):  # a subclass's own mistake, whose author needs the traceback
+                    log.error("%s.load() failed", type(predictor).__name__, exc_info=error)
+                    error = EngineError(f"load() raised {type(error).__name__}: {error}")
+                predictor.engine.close()
+                self._dataplane.failures[predictor.name] = error
+            self._dataplane.loading.discard(predictor.name)
+
+    def _load(self, predictor: Predictor) -> None:
+        log.info("Loading %s from %s", predictor.name, predictor.config.model)
+        began = time.monotonic()
+        devices = [other.config.device for other in self._predictors]
+        mine = predictor.config.device
+        predictor.engine.models_on_device = sum(device == mine or "auto" in (device, mine) for device in devices)
+        predictor.start()
+        info = predictor.engine.info
+        log.info(
+            "%s is ready after %.0f s: %s, %s on %s; max_context %d, KV cache of %d tokens",
+            *(predictor.name, time.monotonic() - began, info.quantization, info.dtype, info.device),
+            *(info.max_context, info.kv_cache_tokens),
+        )

@@ -1,0 +1,121 @@
+"""The kserve.Model that every protocol goes through, and that users subclass."""
+
+import inspect
+import os
+import reprlib
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from smidgen.config import ModelConfig
+from smidgen.engine import Engine
+from smidgen.errors import ConfigError, EngineError
+from smidgen.request import Delta, Request
+from smidgen.server import sdk, stock, tensors
+
+Headers = dict[str, str]
+T = TypeVar("T")
+
+
+class Predictor(sdk.Model):
+    """Serves one model. Override load, preprocess, predict or postprocess; the last three may be sync or async."""
+
+    def __init__(self, name: str, config: ModelConfig | str | os.PathLike[str], **config_keys: Any) -> None:
+        if not isinstance(name, str) or not name or "/" in name:
+            raise ConfigError(f"a model's name must be a non-empty string with no slash, not {name!r}")
+        super().__init__(name)
+        self.engine = Engine(config, **config_keys)
+        self.ready = True  # KServe registers no model without this; healthy() says whether it can answer
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.engine.config
+
+    def load(self) -> bool:
+        """Download the model and start its engine. Blocks until it is ready."""
+        self.engine.start()
+        return True
+
+    async def preprocess(self, request: Request, headers: Headers | None = None) -> Request:
+        """Tokenize the prompt, and check the request against the model."""
+        return await self.engine.prepare(request)
+
+    async def predict(self, request: Request, headers: Headers | None = None) -> AsyncGenerator[Delta, None]:
+        """Generate the answer, part by part."""
+        async with aclosing(self.engine.stream(request)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def postprocess(self, delta: Delta, headers: Headers | None = None) -> Delta:
+        """Called for each part of a streamed answer, and once for the whole of an unstreamed one."""
+        return delta
+
+    async def answer(self, request: Request, headers: Headers, stream: bool) -> AsyncGenerator[Delta, None]:
+        """Run the three hooks. Unless `stream` is set, there is exactly one Delta."""
+        request = _returned(Request, "preprocess", await _resolve(self.preprocess(request, headers)))
+        async with aclosing(_deltas(await _resolve(self.predict(request, headers)))) as deltas:
+            if not stream:
+                yield await self._postprocessed(Delta.join([delta async for delta in deltas]), headers)
+                return
+            async for delta in deltas:
+                yield await self._postprocessed(delta, headers)
+
+    async def _postprocessed(self, delta: Delta, headers: Headers) -> Delta:
+        return _returned(Delta, "postprocess", await _resolve(self.postprocess(delta, headers)))
+
+    def token_text(self, token_id: int) -> str:
+        return self.engine.tokenizer.token_text(token_id)
+
+    # The rest is what KServe calls.
+
+    def start(self) -> None:
+        """Run load(), unless the user already has."""
+        if not self.engine.ready and self.load() is False:
+            raise EngineError(f"{type(self).__name__}.load() returned False")
+        if not self.engine.ready:
+            raise self.engine.failure or ConfigError(f"{type(self).__name__}.load() must call super().load()")
+
+    def stop(self) -> None:
+        super().stop()
+        self.engine.close()
+
+    async def healthy(self) -> bool:
+        return self.ready and self.engine.ready
+
+    def get_input_types(self) -> list[dict[str, Any]]:
+        return tensors.describe(tensors.INPUTS)
+
+    def get_output_types(self) -> list[dict[str, Any]]:
+        return tensors.describe(tensors.OUTPUTS)
+
+    async def __call__(self, body: Any, headers: Headers | None = None, verb: Any = None) -> tuple[Any, Headers]:
+        with stock.kserve_errors(self.name):
+            call = stock.read_call(body)
+            [delta] = [delta async for delta in self.answer(call.request, headers or {}, stream=False)]
+            return stock.response(body, call.outputs(delta, self.token_text)), {}
+
+
+async def _resolve(result: Any) -> Any:
+    while inspect.isawaitable(result):  # twice, if an async override returns super()'s coroutine
+        result = await result
+    return result
+
+
+def _returned(wanted: type[T], hook: str, result: object) -> T:
+    if not isinstance(result, wanted):
+        raise EngineError(f"{hook} must give a smidgen.{wanted.__name__}, not {reprlib.repr(type(result))}")
+    return result
+
+
+async def _deltas(result: Any) -> AsyncGenerator[Delta, None]:
+    """What predict gave: an iterable of Deltas, async or not, or a single one."""
+    if not isinstance(result, AsyncIterable):
+        for delta in result if isinstance(result, Iterable) else [result]:
+            yield _returned(Delta, "predict", delta)
+        return
+    try:
+        async for delta in result:
+            yield _returned(Delta, "predict", delta)
+    finally:
+        if isinstance(result, AsyncGenerator):
+            await result.aclose()

@@ -1,0 +1,65 @@
+"""Which models a command line names, and their configs."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from smidgen.config import ModelConfig
+from smidgen.errors import ConfigError, SmidgenError
+from smidgen.validation import unknown_name
+
+log = logging.getLogger(__name__)
+
+CONFIG_FILE = "config.yaml"
+
+
+def read_models(
+    source: str, names: list[str], overrides: dict[str, Any]
+) -> tuple[dict[str, ModelConfig], dict[str, SmidgenError]]:
+    """The configs by name, and the models whose config is wrong.
+
+    `source` is a hub id, one model's folder, or a repository. `names` pick from a repository, or name the one model.
+    """
+    folder = Path(os.path.expanduser(source))
+    if os.path.isfile(folder / CONFIG_FILE):
+        config = ModelConfig.from_file(folder / CONFIG_FILE, **overrides)
+    elif source and os.path.isdir(folder) and not os.path.exists(folder / "config.json"):
+        return _read_repository(folder, names, overrides)
+    else:
+        config = ModelConfig(model=source, **overrides)
+    if len(names) > 1:
+        raise ConfigError(f"{source} is one model, so it takes one --model-name, not {len(names)}")
+    return {names[0] if names else os.path.basename(os.path.abspath(folder)): config}, {}
+
+
+def none_can_serve(failures: dict[str, SmidgenError]) -> SmidgenError:
+    return SmidgenError("no model can be served" + "".join(f"\n{name}: {error}" for name, error in failures.items()))
+
+
+def _read_repository(
+    root: Path, names: list[str], overrides: dict[str, Any]
+) -> tuple[dict[str, ModelConfig], dict[str, SmidgenError]]:
+    try:
+        folders = sorted(path for path in root.iterdir() if path.is_dir() and not path.name.startswith("."))
+    except OSError as error:
+        raise ConfigError(f"cannot read {root}: {error.strerror}") from None
+    files = {folder.name: folder / CONFIG_FILE for folder in folders if os.path.lexists(folder / CONFIG_FILE)}
+    if not files:
+        raise ConfigError(f"{root} has neither a model's config.json nor any NAME/{CONFIG_FILE}")
+    for name in names:
+        if name not in files:
+            raise ConfigError(f"{root}: {unknown_name('model', name, files)}")
+    for folder in folders:
+        if not names and folder.name not in files:
+            log.warning("Skipping %s, which has no %s", folder, CONFIG_FILE)
+
+    configs, failures = {}, dict[str, SmidgenError]()
+    for name in names or files:
+        try:
+            configs[name] = ModelConfig.from_file(files[name], **overrides)
+        except ConfigError as error:
+            failures[name] = error
+    if not configs:
+        raise none_can_serve(failures)
+    return configs, failures

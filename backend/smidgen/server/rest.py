@@ -1,0 +1,240 @@
+"""V2 over REST. KServe serves the server's health and metadata; these routes come before its others."""
+
+import asyncio
+import uuid
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import to_json
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from smidgen.errors import InvalidRequest
+from smidgen.server.dataplane import DataPlane
+from smidgen.server.predictor import Predictor
+from smidgen.server.status import MAX_REQUEST_BYTES, TooLarge, Unsupported, status_of
+from smidgen.server.tensors import OUTPUTS, Input, read_inputs
+from smidgen.server.v2 import MODEL_VERSION, Call, check_output_parameters, json_object
+
+Json = dict[str, Any]
+Handler = Callable[[Request, bytes], Awaitable[Json | AsyncGenerator[Json, None]]]
+
+_UNSUPPORTED = {
+    "/v2/repository/{rest:path}": "the model repository API",
+    "/v2/models/{name}/config": "the model config API",
+    "/v2/models/{name}/versions/{version}/config": "the model config API",
+    "/v1/models/{name}:predict": "the V1 protocol",
+    "/v1/models/{name}:explain": "the V1 protocol",
+    "/v1/completions": "the OpenAI API",
+    "/v1/chat/completions": "the OpenAI API",
+    "/openai/{rest:path}": "the OpenAI API",
+}
+
+
+def routes(dataplane: DataPlane) -> list[Route]:
+    service = _Service(dataplane)
+    endpoints: list[tuple[str, str, Handler]] = [
+        ("GET", "", service.model_metadata),
+        ("GET", "/ready", service.model_ready),
+        ("POST", "/infer", service.infer),
+        ("POST", "/generate", service.generate),
+        ("POST", "/generate_stream", service.generate_stream),
+    ]
+    return [
+        Route(model + action, _Endpoint(handler), methods=[method])
+        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+        for method, action, handler in endpoints
+    ] + [Route(path, _Endpoint(_refusal(what)), methods=["GET", "POST"]) for path, what in _UNSUPPORTED.items()]
+
+
+class _Body(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    parameters: Json | None = None
+
+
+class _InputTensor(_Body):
+    name: str
+    datatype: str
+    shape: list[int]
+    data: list[Any]
+
+
+class _RequestedOutput(_Body):
+    name: str
+
+
+class _InferBody(_Body):
+    id: str | None = None
+    model_name: str | None = None  # KServe's client repeats these two from the path
+    model_version: str | None = None
+    inputs: list[_InputTensor]
+    outputs: list[_RequestedOutput] | None = None
+
+
+class _GenerateBody(_Body):
+    model_config = ConfigDict(extra="allow")  # the inputs, and more parameters
+
+    id: str | None = None
+    outputs: list[str] | None = None
+
+
+class _Service:
+    def __init__(self, dataplane: DataPlane) -> None:
+        self._dataplane = dataplane
+
+    async def model_metadata(self, request: Request, body: bytes) -> Json:
+        return await self._dataplane.model_metadata(*_model(request))
+
+    async def model_ready(self, request: Request, body: bytes) -> Json:
+        return {"name": (await self._dataplane.serving(*_model(request))).name, "ready": True}
+
+    async def infer(self, request: Request, body: bytes) -> Json:
+        predictor = await self._dataplane.serving(*_model(request))
+        if request.headers.get("inference-header-content-length", str(len(body))) != str(len(body)):
+            raise InvalidRequest(
+                "binary tensors over REST are not supported in this release; send JSON (binary_data=False), or use gRPC"
+            )
+        parsed = _parse(_InferBody, body)
+        inputs = [Input(tensor.name, tensor.datatype, tensor.shape, _flat(tensor.data)) for tensor in parsed.inputs]
+        for output in parsed.outputs or []:
+            check_output_parameters(output.name, output.parameters or {})
+        call = Call(read_inputs(inputs), parsed.parameters or {}, [output.name for output in parsed.outputs or []])
+        call.refuse_stream("generate_stream")
+        outputs = await self._dataplane.respond_once(predictor, call, dict(request.headers))
+        tensors = [
+            {"name": name, "datatype": OUTPUTS[name].datatype, "shape": [len(values)], "data": values}
+            for name, values in outputs.items()
+        ]
+        return _envelope(predictor, parsed.id) | {"outputs": tensors}
+
+    async def generate(self, request: Request, body: bytes) -> Json:
+        predictor, call, envelope = await self._read_generate(request, body, stream_by_default=False)
+        call.refuse_stream("generate_stream")
+        return envelope | _as_fields(await self._dataplane.respond_once(predictor, call, dict(request.headers)))
+
+    async def generate_stream(self, request: Request, body: bytes) -> AsyncGenerator[Json, None]:
+        predictor, call, envelope = await self._read_generate(request, body, stream_by_default=True)
+
+        async def events() -> AsyncGenerator[Json, None]:
+            async with aclosing(self._dataplane.respond(predictor, call, dict(request.headers))) as parts:
+                async for _, outputs in parts:
+                    yield envelope | _as_fields(outputs)
+
+        return events()
+
+    async def _read_generate(
+        self, request: Request, body: bytes, stream_by_default: bool
+    ) -> tuple[Predictor, Call, Json]:
+        predictor = await self._dataplane.serving(*_model(request))
+        parsed = _parse(_GenerateBody, body)
+        call = Call(parsed.model_extra, parsed.parameters or {}, parsed.outputs or [], stream_by_default)
+        return predictor, call, _envelope(predictor, parsed.id)
+
+
+class _Endpoint:
+    """Runs a handler until it is done or the client leaves, and gives each failure its status."""
+
+    def __init__(self, handler: Handler) -> None:
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            body = await _read_body(request)
+        except ClientDisconnect:
+            return
+        except TooLarge as error:
+            return await error_response(request, error)(scope, receive, send)
+        # Once the body is read, the only message left to receive is that the client has gone.
+        tasks = [asyncio.ensure_future(self._answer(request, body, send)), asyncio.ensure_future(receive())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _answer(self, request: Request, body: bytes, send: Send) -> None:
+        try:
+            result = await self._handler(request, body)
+            if not isinstance(result, dict):
+                return await _send_events(result, send)
+            response = Response(_json(result), media_type="application/json")
+        except Exception as error:
+            response = error_response(request, error)
+        await response(request.scope, request.receive, send)
+
+
+async def _send_events(events: AsyncGenerator[Json, None], send: Send) -> None:
+    async def send_event(event: Json) -> None:
+        await send({"type": "http.response.body", "body": b"data: " + _json(event) + b"\n\n", "more_body": True})
+
+    async with aclosing(events):
+        event = await anext(events, None)  # before the headers, so that an early failure still gets its status
+        headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        try:
+            while event is not None:
+                await send_event(event)
+                event = await anext(events, None)
+        except Exception as error:
+            await send_event({"error": status_of(error).message})
+    await send({"type": "http.response.body", "body": b""})
+
+
+def error_response(request: Request, error: Exception) -> Response:
+    status = status_of(error)
+    return Response(_json({"error": status.message}), status.http, media_type="application/json")
+
+
+def _refusal(what: str) -> Handler:
+    async def refuse(request: Request, body: bytes) -> Json:
+        raise Unsupported(f"{what} is not supported in this release")
+
+    return refuse
+
+
+async def _read_body(request: Request) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > MAX_REQUEST_BYTES:
+            raise TooLarge(f"the body is larger than {MAX_REQUEST_BYTES} bytes")
+    return bytes(body)
+
+
+def _parse(body_class: type[_Body], body: bytes) -> Any:
+    """Whatever the content type says, since tritonclient sends none."""
+    try:
+        return body_class.model_validate(json_object(body, "the body"))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        cause = "must be a JSON object" if problem["type"] == "model_type" else problem["msg"].lower()
+        raise InvalidRequest(f"{'.'.join(map(str, problem['loc']))}: {cause}") from None
+
+
+def _model(request: Request) -> tuple[str, str]:
+    return request.path_params["name"], request.path_params.get("version", "")
+
+
+def _flat(data: list[Any]) -> list[Any]:
+    """V2 allows data to be nested like its shape, and ours have only dimensions of one before the last."""
+    while len(data) == 1 and isinstance(data[0], list):
+        data = data[0]
+    return data
+
+
+def _envelope(predictor: Predictor, request_id: str | None) -> Json:
+    return {"id": request_id or uuid.uuid4().hex, "model_name": predictor.name, "model_version": MODEL_VERSION}
+
+
+def _as_fields(outputs: dict[str, list[Any]]) -> Json:
+    return {name: values[0] if OUTPUTS[name].length == 1 else values for name, values in outputs.items()}
+
+
+def _json(content: Json) -> bytes:
+    return to_json(content, inf_nan_mode="null")
