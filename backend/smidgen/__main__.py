@@ -1,0 +1,5 @@
+import sys
+
+from smidgen.commands.main import main
+
+sys.exit(main())

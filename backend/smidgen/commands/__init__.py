@@ -1,0 +1,1 @@
+"""The `smidgen` command line."""

@@ -1,0 +1,76 @@
+"""`smidgen serve`."""
+
+import argparse
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from smidgen.commands.flags import add_config_flags, config_overrides, spellings
+from smidgen.config import ModelConfig
+from smidgen.errors import ConfigError
+from smidgen.server.repository import read_models
+
+if TYPE_CHECKING:
+    from smidgen.server.predictor import Predictor
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "serve models over KServe's V2 protocol, on gRPC and REST"
+    parser = subparsers.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder")
+    source.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
+    source.add_argument(
+        *spellings("model_repository"),
+        *spellings("model_dir"),
+        type=Path,
+        metavar="DIR",
+        help="a folder of NAME/config.yaml, or one model's folder",
+    )
+    parser.add_argument(
+        *spellings("model_name"),
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a model of the repository to serve (repeatable; default: all), or the name to serve MODEL under",
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    for key, port in (("http_port", 8080), ("grpc_port", 8081)):
+        parser.add_argument(*spellings(key), type=int, default=port, metavar="PORT", help="default: %(default)s")
+    parser.add_argument("--predictor", metavar="MODULE:CLASS", help="a subclass of smidgen.Predictor to serve with")
+    add_config_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    overrides = config_overrides(args)
+    ModelConfig(model="any", **overrides)  # a wrong flag is no one model's fault
+    if args.model_repository and not os.path.isdir(args.model_repository):
+        raise ConfigError(f"there is no folder {args.model_repository}")
+    source = str(args.model_repository or args.model or args.model_flag or "")
+    configs, failures = read_models(source, args.model_name, overrides)
+
+    from smidgen.server.lifecycle import Server  # kserve takes seconds to import, so mistakes are found first
+
+    predictor_class = _predictor_class(args.predictor or "smidgen:Predictor")
+    predictors = [predictor_class(name, config) for name, config in configs.items()]
+    Server(predictors, failures).run(args.host, args.http_port, args.grpc_port)
+    return 0
+
+
+def _predictor_class(path: str) -> type["Predictor"]:
+    from smidgen.server.predictor import Predictor
+
+    module_name, _, class_name = path.partition(":")
+    if not module_name or not class_name:
+        raise ConfigError(f"--predictor must have the form MODULE:CLASS, not {path!r}")
+    sys.path.append(os.getcwd())  # last, so that nothing in it shadows an installed module
+    try:
+        found = getattr(importlib.import_module(module_name), class_name, None)
+    except Exception as error:
+        raise ConfigError(f"--predictor: cannot import {module_name}: {type(error).__name__}: {error}") from None
+    if not (isinstance(found, type) and issubclass(found, Predictor)):
+        raise ConfigError(f"--predictor: {module_name} has no subclass of smidgen.Predictor named {class_name}")
+    return found
