@@ -1,0 +1,22 @@
+"""Checking the JSON settings that come with a checkpoint."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from smidgen.errors import CheckpointError
+
+Settings = TypeVar("Settings", bound=BaseModel)
+
+
+def parse_settings(schema: type[Settings], content: Any, source: Path) -> Settings:
+    try:
+        return schema.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+        if first["type"] == "missing":
+            raise CheckpointError(f"{source}: {key} is missing") from None
+        found = "" if isinstance(first["input"], dict) else f" is {first['input']!r}"
+        raise CheckpointError(f"{source}: {key}{found}: {problem}" if key else f"{source}: {problem}") from None

@@ -1,0 +1,1 @@
+"""The architecture's description, and the one decoder that runs it."""

@@ -1,0 +1,71 @@
+"""Rotary position embeddings and their scalings, in float32 as transformers computes them."""
+
+import math
+from typing import Literal
+
+import torch
+from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+
+
+class Rope(BaseModel):
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
+        "default", validation_alias=AliasChoices("rope_type", "type")
+    )
+    rope_theta: PositiveFloat = 10000.0
+    partial_rotary_factor: float = Field(1.0, ge=1, le=1)
+    factor: PositiveFloat = 1.0
+    original_max_position_embeddings: PositiveInt
+    # llama3
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    # yarn
+    attention_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+    @model_validator(mode="after")
+    def _has_its_factors(self) -> "Rope":
+        needed = {"default": set(), "llama3": {"factor", "low_freq_factor", "high_freq_factor"}}
+        if missing := needed.get(self.rope_type, {"factor"}) - self.model_fields_set:
+            raise ValueError(f"{self.rope_type} rope scaling needs {', '.join(sorted(missing))}")
+        return self
+
+    def rotation_table(self, head_size: int, positions: int) -> torch.Tensor:
+        """[positions, 2 (cos, sin), head size / 2]"""
+        frequencies = 1.0 / self.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
+        if self.rope_type != "default":
+            stretched = self._stretched_share(frequencies)
+            frequencies = frequencies / self.factor * stretched + frequencies * (1 - stretched)
+        angles = torch.arange(positions).float()[:, None] * frequencies
+        return torch.stack((angles.cos(), angles.sin()), 1) * self._magnitude()
+
+    def _stretched_share(self, frequencies: torch.Tensor) -> torch.Tensor:
+        """How far each frequency is slowed by the factor: 0 keeps it, and 1 divides it."""
+        if self.rope_type == "linear":
+            return torch.ones_like(frequencies)
+        turns_per_frequency = self.original_max_position_embeddings / (2 * math.pi)
+        if self.rope_type == "llama3":
+            band = max(self.high_freq_factor - self.low_freq_factor, 1e-9)
+            return ((self.high_freq_factor - turns_per_frequency * frequencies) / band).clamp(0, 1)
+        # yarn ramps between the indexes whose frequencies make beta_fast and beta_slow turns.
+        first, last = (
+            len(frequencies) * math.log(turns_per_frequency / turns, self.rope_theta)
+            for turns in (self.beta_fast, self.beta_slow)
+        )
+        if self.truncate:
+            first, last = math.floor(first), math.ceil(last)
+        first, last = max(first, 0), min(last, 2 * len(frequencies) - 1)
+        return ((torch.arange(len(frequencies)) - first) / (last - first or 0.001)).clamp(0, 1)
+
+    def _magnitude(self) -> float:
+        if self.rope_type != "yarn":
+            return 1.0
+        growth = 0.1 * math.log(max(self.factor, 1))
+        if self.attention_factor:
+            return self.attention_factor
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth

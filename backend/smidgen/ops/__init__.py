@@ -1,0 +1,9 @@
+"""Which kernel runs each operation. A fast kernel is used only after it has matched its reference on this device."""
+
+from smidgen.ops.bound import Ops
+from smidgen.ops.layer import LayerShape
+from smidgen.ops.target import Target
+from smidgen_kernels.paging import PagedBatch
+from smidgen_kernels.sampling.reference import INVALID_TOKEN, Draws
+
+__all__ = ["INVALID_TOKEN", "Draws", "LayerShape", "Ops", "PagedBatch", "Target"]

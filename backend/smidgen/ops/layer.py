@@ -1,0 +1,98 @@
+"""The operations of a decoder layer that have no weight matrix, with the cases that test them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from smidgen.ops.selection import Operation, kernel_module, numba_kernel, triton_function
+from smidgen.ops.target import Target
+from smidgen_kernels.activation.reference import silu_gate
+from smidgen_kernels.attention.reference import attention
+from smidgen_kernels.gather.reference import gather_columns
+from smidgen_kernels.norm.reference import add_rms_norm
+from smidgen_kernels.paging import PagedBatch
+from smidgen_kernels.rope.reference import rope_and_store
+
+Cases = Iterator[tuple[Any, ...]]
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    page_size: int
+
+
+def paged_case(target: Target, shape: LayerShape, runs: list[tuple[int, int]]) -> tuple[torch.Tensor, PagedBatch]:
+    """A random cache in shuffled pages, and a batch of (first position, tokens) runs, the single tokens first."""
+    needed = [-(-(start + count) // shape.page_size) for start, count in runs]
+    pages = torch.randperm(sum(needed), generator=torch.Generator().manual_seed(0)).split(needed)
+    singles = sum(count == 1 for _, count in runs)
+    batch = PagedBatch(
+        positions=target.ints([position for start, count in runs for position in range(start, start + count)]),
+        rows=target.ints([row for row, (_, count) in enumerate(runs) for _ in range(count)]),
+        page_table=target.ints(torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)),
+        page_size=shape.page_size,
+        singles=singles,
+        chunk_starts=target.ints(list(accumulate((count for _, count in runs[singles:]), initial=singles))),
+    )
+    return target.random(2, sum(needed), shape.page_size, shape.kv_heads, shape.head_size), batch
+
+
+def _shuffled(target: Target, length: int) -> torch.Tensor:
+    return target.ints(torch.randperm(length, generator=torch.Generator().manual_seed(0)))
+
+
+def _norm_cases(target: Target, shape: LayerShape) -> Cases:
+    x, residual, weight = (
+        target.random(3, shape.hidden),
+        target.random(4, shape.hidden)[1:],
+        target.random(shape.hidden),
+    )
+    for order in (None, _shuffled(target, shape.hidden)):
+        yield x, residual.clone(), weight, 1e-5, order
+
+
+def _rope_cases(target: Target, shape: LayerShape) -> Cases:
+    cache, batch = paged_case(target, shape, [(0, 1), (40, 1), (13, 21)])
+    angles = target.random(41, shape.head_size // 2).float()
+    qkv = target.random(len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_size)
+    yield qkv, torch.stack((angles.cos(), angles.sin()), 1), cache, batch
+
+
+def _attention_cases(target: Target, shape: LayerShape) -> Cases:
+    for runs in ([(0, 1), (70, 1), (700, 1), (0, 2), (0, 150), (203, 37)], [(1500, 1)]):
+        cache, batch = paged_case(target, shape, runs)
+        yield 2 * target.random(len(batch.positions), shape.heads, shape.head_size), cache, batch
+
+
+def _activation_cases(target: Target, width: int) -> Cases:
+    yield (target.random(3, 2 * width),)
+
+
+def _gather_cases(target: Target, shape: LayerShape) -> Cases:
+    yield target.random(3, shape.hidden), _shuffled(target, shape.hidden).repeat(2)[1:].clone()
+
+
+NORM = Operation("norm", lambda *_: add_rms_norm, (triton_function("norm", "add_rms_norm"),), _norm_cases)
+ROPE = Operation(
+    "rope", lambda *_: rope_and_store, (triton_function("rope", "rope_and_store"),), _rope_cases, writes_argument=2
+)
+ATTENTION = Operation(
+    "attention",
+    lambda *_: attention,
+    (
+        triton_function("attention", "attention"),
+        numba_kernel(lambda *_: kernel_module("attention.cpu_kernel").attention),
+    ),
+    _attention_cases,
+)
+ACTIVATION = Operation(
+    "activation", lambda *_: silu_gate, (triton_function("activation", "silu_gate"),), _activation_cases
+)
+GATHER = Operation("gather", lambda *_: gather_columns, (triton_function("gather", "gather_columns"),), _gather_cases)

@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from smidgen_kernels.gpu import Gpu
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where kernels run, and the limits that decide which of their variants can be launched."""
+
+    device: torch.device
+    dtype: torch.dtype
+    max_tokens: int  # in one step
+    posing_as: "Gpu | None" = None  # run another card's variants
+
+    @cached_property
+    def gpu(self) -> "Gpu":
+        from smidgen_kernels.gpu import Gpu  # imports Triton, which a CPU install may lack
+
+        return self.posing_as or Gpu.of(self.device)
+
+    def random(self, *shape: int) -> torch.Tensor:
+        generator = torch.Generator(self.device).manual_seed(sum(shape))
+        return torch.randn(shape, device=self.device, generator=generator).to(self.dtype)
+
+    def ints(self, values: "list[int] | torch.Tensor") -> torch.Tensor:
+        return torch.as_tensor(values, dtype=torch.int32, device=self.device)

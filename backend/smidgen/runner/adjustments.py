@@ -1,0 +1,83 @@
+"""Changes to the logits that some requests ask for: bias, a least length, and the three penalties."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from smidgen.runner.transfer import float_bits, upload
+from smidgen.step import Admission
+
+LARGEST_LOGIT = 1e37
+
+
+@dataclass(frozen=True)
+class _Adjustment:
+    penalties: tuple[float, float, float] | None  # repetition, presence, frequency
+    biased_tokens: np.ndarray
+    biases: np.ndarray
+    stop_ids: np.ndarray
+    may_stop_from: int  # a position
+
+
+class Adjustments:
+    def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
+        self._device = device
+        self._by_row: dict[int, _Adjustment] = {}
+        # For rows with penalties: twice the times that each token was generated, plus 1 if the prompt has it.
+        self._seen = torch.empty(rows, vocab_size, dtype=torch.int32, device=device)
+
+    def admit(self, admission: Admission) -> None:
+        sampling, row = admission.sampling, admission.row
+        penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
+        penalized = penalties != (1, 0, 0)
+        self._by_row.pop(row, None)
+        if penalized or sampling.logit_bias or sampling.min_tokens:
+            self._by_row[row] = _Adjustment(
+                penalties if penalized else None,
+                np.array(list(sampling.logit_bias), np.int32),
+                np.array(list(sampling.logit_bias.values()), np.float32),
+                np.array([token for token in admission.stop_ids if token < self._seen.shape[1]], np.int32),
+                admission.prompt_length + sampling.min_tokens,
+            )
+        if penalized:
+            length = admission.prompt_length
+            prompt, generated = upload(self._device, admission.tokens[:length], admission.tokens[length:])
+            self._seen[row].zero_().index_fill_(0, prompt.long(), 1)
+            self._seen[row].index_add_(0, generated, torch.full_like(generated, 2))
+
+    def apply(self, logits: torch.Tensor, rows: list[int], positions: list[int]) -> None:
+        """`positions` are those of the tokens about to be chosen."""
+        if not self._by_row:
+            return
+        self._add_biases(logits, rows, positions)
+        if penalized := self._penalized(rows):
+            settings = np.array([self._by_row[rows[index]].penalties for index in penalized])
+            indexes, seen_rows, bits = upload(
+                self._device, penalized, [rows[index] for index in penalized], float_bits(settings.ravel())
+            )
+            repetition, presence, frequency = bits.view(torch.float32).view(-1, 3).split(1, 1)
+            seen, chosen = self._seen[seen_rows], logits[indexes]
+            repeated = torch.where(chosen > 0, chosen / repetition, chosen * repetition)
+            # An extreme penalty must not turn a number into an infinity, which would fail the request.
+            chosen = torch.where((seen > 0) & chosen.isfinite(), repeated.clamp_(-LARGEST_LOGIT, LARGEST_LOGIT), chosen)
+            logits[indexes] = chosen.sub_(presence * (seen > 1)).sub_(frequency * (seen >> 1))
+
+    def count(self, tokens: torch.Tensor, rows: list[int]) -> None:
+        if self._by_row and (penalized := self._penalized(rows)):
+            indexes, seen_rows = upload(self._device, penalized, [rows[index] for index in penalized])
+            self._seen[seen_rows, tokens[indexes]] += 2
+
+    def _penalized(self, rows: list[int]) -> list[int]:
+        return [index for index, row in enumerate(rows) if row in self._by_row and self._by_row[row].penalties]
+
+    def _add_biases(self, logits: torch.Tensor, rows: list[int], positions: list[int]) -> None:
+        places, amounts = [], []
+        for index, (row, position) in enumerate(zip(rows, positions, strict=True)):
+            if adjustment := self._by_row.get(row):
+                banned = adjustment.stop_ids[: None if position < adjustment.may_stop_from else 0]
+                places += [index * logits.shape[1] + tokens for tokens in (adjustment.biased_tokens, banned)]
+                amounts += [adjustment.biases, np.full(len(banned), -np.inf)]
+        if any(map(len, places)):
+            flat_places, bits = upload(self._device, np.concatenate(places), float_bits(np.concatenate(amounts)))
+            logits.view(-1).index_add_(0, flat_places, bits.view(torch.float32))

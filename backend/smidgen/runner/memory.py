@@ -1,0 +1,84 @@
+"""Sizes the KV cache from what is left after the largest step has really run."""
+
+import logging
+
+import torch
+
+from smidgen.config import ModelConfig
+from smidgen.errors import ConfigError, EngineError
+from smidgen.runner import host
+from smidgen.runner.runner import SCORED_AT_ONCE, Runner
+from smidgen.sampling import MAX_LOGPROBS, SamplingParams
+from smidgen.step import PAGE_SIZE, Admission, Step
+
+log = logging.getLogger(__name__)
+
+GIB = 2**30
+DEFAULT_FRACTION = {"cuda": 0.9, "cpu": 0.5}
+UNMEASURED_GPU_BYTES = GIB // 2  # graph objects, and kernels that libraries load on first use
+
+
+def _largest_step(requests: int, tokens: int, max_context: int) -> Step:
+    """As many tokens as a step can have, with every costly setting. All of it writes to the scratch page."""
+    requests = min(requests, tokens)
+    counts = [1] * requests
+    for index in reversed(range(requests)):
+        counts[index] += min(max_context - 1, tokens - sum(counts))
+    sampling, scored = SamplingParams(presence_penalty=1, logprobs=MAX_LOGPROBS), min(SCORED_AT_ONCE, sum(counts))
+    return Step(
+        rows=list(range(requests)),
+        starts=[0] * requests,
+        counts=counts,
+        tokens=[0] * sum(counts),
+        sampled=list(range(requests)),
+        scored=list(range(scored)),
+        successors=[0] * scored,
+        admitted=[Admission(row, sampling, 0, frozenset(), [0], 1) for row in range(requests)],
+    )
+
+
+def _spare_gpu_bytes(runner: Runner, fraction: float, max_context: int) -> int:
+    torch.cuda.empty_cache()
+    runner.allocate_cache(0, [runner.max_batch_size])
+    step = _largest_step(runner.max_batch_size, runner.decoder.ops.target.max_tokens, max_context)
+    runner.forward(step)
+    runner.sample(step)()
+    # The allocator still holds what the step needed at its peak.
+    free, total = torch.cuda.mem_get_info()
+    spare = min(int(total * fraction) - torch.cuda.memory_reserved(), free) - UNMEASURED_GPU_BYTES
+    runner.allocate_cache(0, [])
+    torch.cuda.empty_cache()
+    return spare
+
+
+def _spare_host_bytes(fraction: float) -> int:
+    """A CPU step is small beside the share that is left to others, and the cache takes memory only as it fills."""
+    total, free = host.memory()
+    return min(int(total * fraction) - host.process_bytes(), int(free * 0.9))
+
+
+def size_cache(runner: Runner, config: ModelConfig, max_context: int, models_on_device: int) -> tuple[int, int]:
+    """The number of pages, and the longest context that they allow."""
+    on_gpu = runner.device.type == "cuda"
+    fraction = config.memory_fraction or DEFAULT_FRACTION[runner.device.type] / models_on_device
+    spare = _spare_gpu_bytes(runner, fraction, max_context) if on_gpu else _spare_host_bytes(fraction)
+    fitting = max(spare, 0) // (runner.kv_bytes_per_token * PAGE_SIZE)
+    room = (
+        f"memory_fraction {fraction:.2g} of the {'GPU' if on_gpu else 'host'} leaves {spare / GIB:.2f} GiB for the "
+        f"KV cache, which holds {fitting * PAGE_SIZE} tokens"
+    )
+    if config.kv_cache_tokens:
+        pages = -(-config.kv_cache_tokens // PAGE_SIZE)
+        if pages > fitting:
+            raise ConfigError(f"kv_cache_tokens is {config.kv_cache_tokens}, but {room}")
+        room = f"kv_cache_tokens is {config.kv_cache_tokens}"
+    elif not fitting:
+        raise EngineError(f"out of memory: {room}. Raise memory_fraction, or lower max_batch_size and max_step_tokens")
+    else:
+        pages = min(fitting, runner.max_batch_size * -(-max_context // PAGE_SIZE))
+    if pages * PAGE_SIZE >= max_context:
+        return pages, max_context
+    if config.max_context:
+        raise ConfigError(f"max_context is {max_context}, but {room}")
+    log.warning("The context is cut from %d to %d tokens: %s.", max_context, pages * PAGE_SIZE, room)
+    return pages, pages * PAGE_SIZE

@@ -1,0 +1,101 @@
+"""`forward` and `sample` queue a step's work on the device and return at once."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from smidgen.model.decoder import Decoder
+from smidgen.ops import INVALID_TOKEN, PagedBatch
+from smidgen.runner.graphs import DecodeGraphs
+from smidgen.runner.sampler import Sampler
+from smidgen.runner.transfer import Download, upload
+from smidgen.step import LAST_SAMPLED, PAGE_SIZE, SCRATCH_PAGE, Step, StepResult
+
+SCORED_AT_ONCE = 128  # bounds the logits that prompt log-probabilities need
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, max_batch_size: int, max_context: int) -> None:
+        self.decoder, self.max_batch_size = decoder, max_batch_size
+        self.device = decoder.ops.target.device
+        self._sampler = Sampler(decoder.ops, max_batch_size, decoder.spec.vocab_size)
+        # The extra row belongs to the tokens that pad a graph.
+        table_shape = (max_batch_size + 1, -(-max_context // PAGE_SIZE))
+        self._page_table = torch.full(table_shape, SCRATCH_PAGE, dtype=torch.int32, device=self.device)
+        self._no_chunks = torch.zeros(1, dtype=torch.int32, device=self.device)
+        self._caches: list[torch.Tensor] = []
+        self._graphs: DecodeGraphs | None = None
+        self._hidden = torch.empty(0)
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        spec = self.decoder.spec
+        return 2 * spec.num_hidden_layers * spec.kv_heads * spec.head_size * self.decoder.ops.target.dtype.itemsize
+
+    def allocate_cache(self, pages: int, graph_sizes: list[int]) -> None:
+        """Replace the KV cache, and the graphs, which hold its address."""
+        spec, ops = self.decoder.spec, self.decoder.ops
+        self._graphs, self._hidden = None, torch.empty(0)
+        shape = (2, pages + 1, PAGE_SIZE, spec.kv_heads, spec.head_size)
+        self._caches = [torch.empty(shape, dtype=ops.target.dtype, device=self.device) for _ in self.decoder.layers]
+        if ops.fit_cuda_graphs and graph_sizes:
+            self._graphs = DecodeGraphs(self._decode, graph_sizes, self.max_batch_size, self.device)
+
+    def forward(self, step: Step) -> None:
+        for admission in step.admitted:
+            self._sampler.admit(admission)
+        if step.new_pages:
+            rows, indexes, pages = upload(self.device, *(step.new_pages[column::3] for column in range(3)))
+            self._page_table[rows, indexes] = pages
+        singles = step.counts.count(1)
+        if self._graphs and singles == len(step.rows):
+            self._hidden = self._graphs.run(step.tokens, step.starts, step.rows)
+            return
+        firsts = np.cumsum([0, *step.counts])
+        host_positions = np.arange(firsts[-1]) + np.repeat(step.starts - firsts[:-1], step.counts)
+        tokens, positions, rows, chunk_starts = upload(
+            self.device, step.tokens, host_positions, np.repeat(step.rows, step.counts), firsts[singles:]
+        )
+        self._hidden = self._run(
+            tokens, PagedBatch(positions, rows, self._page_table, PAGE_SIZE, singles, chunk_starts)
+        )
+
+    def sample(self, step: Step) -> Callable[[], StepResult]:
+        """Follows `forward` of the same step. The function returned waits for the device."""
+        results = {"scores": self._score(step)} if step.scored else {}
+        rows = [step.rows[run] for run in step.sampled]
+        if rows:
+            hidden = self._hidden
+            if len(rows) < len(hidden):
+                ends = list(accumulate(step.counts))
+                hidden = hidden[upload(self.device, [ends[run] - 1 for run in step.sampled])[0]]
+            positions = [step.starts[run] + step.counts[run] for run in step.sampled]
+            results |= self._sampler.sample(self.decoder.logits(hidden), rows, positions)
+        download, wanted = Download(results), self._sampler.wanted_logprobs(rows)
+
+        def wait() -> StepResult:
+            host, logprobs = download.wait(), {}
+            for place, (index, count) in enumerate(wanted.items()):
+                likeliest = zip(host["top_tokens"][place][:count], host["top_logprobs"][place], strict=False)
+                logprobs[index] = host["logprobs"][place], dict(likeliest)
+            tokens = [None if token == INVALID_TOKEN else token for token in host.get("tokens", [])]
+            return StepResult(tokens, logprobs, host.get("scores", []))
+
+        return wait
+
+    def _score(self, step: Step) -> torch.Tensor:
+        places, successors = (ints.split(SCORED_AT_ONCE) for ints in upload(self.device, step.scored, step.successors))
+        scores = [
+            self.decoder.logits(self._hidden[block]).log_softmax(1).gather(1, tokens[:, None].long())
+            for block, tokens in zip(places, successors, strict=True)
+        ]
+        return torch.cat(scores)[:, 0]
+
+    def _decode(self, tokens: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        return self._run(tokens, PagedBatch(positions, rows, self._page_table, PAGE_SIZE, len(tokens), self._no_chunks))
+
+    def _run(self, tokens: torch.Tensor, batch: PagedBatch) -> torch.Tensor:
+        tokens = torch.where(tokens == LAST_SAMPLED, self._sampler.last_tokens.index_select(0, batch.rows), tokens)
+        return self.decoder.forward(tokens, batch, self._caches)

@@ -1,0 +1,62 @@
+"""Each row's sampling settings, and the step from logits to tokens."""
+
+import hashlib
+
+import numpy as np
+import torch
+
+from smidgen.ops import Draws, Ops
+from smidgen.runner.adjustments import Adjustments
+from smidgen.runner.transfer import float_bits, upload
+from smidgen.step import Admission
+
+COLDEST = 1e-5  # a lower temperature is greedy
+NO_LOGPROBS = -1
+# Odd constants that take a request's two keys to different values at each position.
+KEY_STRIDES = np.array([[0x9E3779B1], [0x85EBCA77]], np.uint32)
+
+
+class Sampler:
+    def __init__(self, ops: Ops, rows: int, vocab_size: int) -> None:
+        self._ops, self._device, self._vocab_size = ops, ops.target.device, vocab_size
+        self._adjustments = Adjustments(rows, vocab_size, self._device)
+        self._filters = np.zeros((3, rows), np.float32)  # temperature, top-p, min-p
+        self._top_k = np.zeros(rows, np.int32)
+        self._keys = np.zeros((2, rows), np.uint32)
+        self._logprobs = np.full(rows, NO_LOGPROBS)
+        self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=self._device)  # and the padding row's
+
+    def admit(self, admission: Admission) -> None:
+        sampling, row = admission.sampling, admission.row
+        greedy = sampling.temperature < COLDEST or sampling.top_k == 1
+        self._filters[:, row] = 0 if greedy else sampling.temperature, sampling.top_p, sampling.min_p
+        self._top_k[row] = min(max(sampling.top_k, 0), self._vocab_size)
+        self._keys[:, row] = np.frombuffer(hashlib.blake2b(hex(admission.seed).encode(), digest_size=8).digest(), "<u4")
+        self._logprobs[row] = NO_LOGPROBS if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
+        self._adjustments.admit(admission)
+
+    def wanted_logprobs(self, rows: list[int]) -> dict[int, int]:
+        """By place in `rows`, how many alternatives each of those that want log-probabilities asks for."""
+        counts = self._logprobs[rows]
+        return {int(index): int(counts[index]) for index in np.flatnonzero(counts != NO_LOGPROBS)}
+
+    def sample(self, logits: torch.Tensor, rows: list[int], positions: list[int]) -> dict[str, torch.Tensor]:
+        """Choose the token at each row's position. The noise depends on the seed and that position alone."""
+        wanted, at = self.wanted_logprobs(rows), np.array(rows)
+        keys = (self._keys[:, at] + KEY_STRIDES * np.array(positions, np.uint32)).astype(np.int32)
+        device_rows, scored, top_k, key_low, key_high, *filters = upload(
+            self._device, at, list(wanted), self._top_k[at], *keys, *float_bits(self._filters[:, at])
+        )
+        temperature, top_p, min_p = (bits.view(torch.float32) for bits in filters)
+        logprobs = logits[scored].log_softmax(1) if wanted else None
+
+        self._adjustments.apply(logits, rows, positions)
+        results = {"tokens": self._ops.sample(logits, Draws(temperature, top_k, top_p, min_p, key_low, key_high))}
+        tokens = results["tokens"].clamp(min=0)  # the next step is under way before the host sees an invalid one
+        self.last_tokens[device_rows] = tokens
+        self._adjustments.count(tokens, rows)
+
+        if logprobs is not None:
+            results["logprobs"] = logprobs.gather(1, tokens[scored, None].long())[:, 0]
+            results["top_logprobs"], results["top_tokens"] = logprobs.topk(max(wanted.values()))
+        return results

@@ -1,0 +1,98 @@
+"""From a config to a runner that is ready: device, kernels, weights, cache and graphs."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+from smidgen.checkpoint import Checkpoint
+from smidgen.config import ModelConfig
+from smidgen.errors import ConfigError
+from smidgen.messages import Load, Progress, Ready
+from smidgen.model.loading import load_decoder
+from smidgen.model.spec import ModelSpec
+from smidgen.ops import LayerShape, Ops, Target
+from smidgen.runner import host
+from smidgen.runner.graphs import graph_sizes
+from smidgen.runner.memory import GIB, size_cache
+from smidgen.runner.runner import Runner
+from smidgen.step import PAGE_SIZE
+
+
+def _choose_device(config: ModelConfig) -> torch.device:
+    if config.device != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if config.device == "cuda":
+        cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
+        raise ConfigError(f"device is cuda, but torch {torch.__version__} {cause}; allowed here: auto, cpu")
+    torch.set_num_threads(min(torch.get_num_threads(), host.core_limit() or torch.get_num_threads()))
+    return torch.device("cpu")
+
+
+def _choose_dtype(config: ModelConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if has_bfloat16 and spec.dtype != "float16" else torch.float16
+
+
+def _step_limits(config: ModelConfig, device: torch.device) -> tuple[int, int]:
+    """The most requests and tokens in a step. Larger steps gain little speed, and hold up every stream."""
+    if device.type == "cpu":
+        requests, tokens = 32, 256
+    elif torch.cuda.get_device_properties(device).total_memory > 60 * GIB:
+        requests, tokens = 1024, 8192
+    else:
+        requests, tokens = 256, 2048
+    tokens = config.max_step_tokens or max(tokens, config.max_batch_size or 0)
+    return min(config.max_batch_size or requests, tokens), tokens
+
+
+def _bytes_in_use(device: torch.device) -> int:
+    gc.collect()
+    return torch.cuda.memory_allocated() if device.type == "cuda" else host.process_bytes()
+
+
+def start_runner(load: Load, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
+    config, spec = load.config, ModelSpec.read(load.folder)
+    max_context = config.max_context or spec.max_context
+    if max_context > spec.max_context:
+        raise ConfigError(f"max_context is {max_context}, but the model allows at most {spec.max_context}")
+    device = _choose_device(config)
+    max_batch_size, max_step_tokens = _step_limits(config, device)
+    target = Target(device, _choose_dtype(config, spec, device), max_step_tokens)
+    checkpoint = Checkpoint(load.folder, config.quantization, device)
+
+    report(Progress("testing kernels", 0, 1))
+    shape = LayerShape(spec.hidden_size, spec.num_attention_heads, spec.kv_heads, spec.head_size, PAGE_SIZE)
+    ops = Ops(target, shape, spec.vocab_size)
+    report(Progress("testing kernels", 1, 1))
+
+    before, layers = _bytes_in_use(device), spec.num_hidden_layers
+    decoder = load_decoder(
+        spec, checkpoint, ops, max_context, lambda done: report(Progress("loading layers", done, layers))
+    )
+    quantization = checkpoint.quantization
+    del checkpoint
+    weight_bytes = _bytes_in_use(device) - before - decoder.rotation.nbytes
+
+    report(Progress("sizing the cache", 0, 1))
+    runner = Runner(decoder, max_batch_size, max_context)
+    pages, max_context = size_cache(runner, config, max_context, load.models_on_device)
+    runner.allocate_cache(pages, graph_sizes(max_batch_size))
+    report(Progress("sizing the cache", 1, 1))
+    return runner, Ready(
+        device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        dtype=str(target.dtype).removeprefix("torch."),
+        quantization=quantization,
+        vocab_size=spec.vocab_size,
+        max_context=max_context,
+        kv_cache_tokens=pages * PAGE_SIZE,
+        kv_bytes_per_token=runner.kv_bytes_per_token,
+        weight_bytes=weight_bytes,
+        step_weight_bytes=weight_bytes - (0 if decoder.is_tied else decoder.embedding.nbytes),
+        kernels=ops.kernels,
+        fallbacks=ops.fallbacks,
+    )

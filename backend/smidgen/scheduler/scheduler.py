@@ -1,0 +1,201 @@
+"""First come, first served, with no phases: each request is simply given some of its uncomputed tokens.
+
+A step is planned while the one before it still runs, so `commit` lags `plan` by one. Pages and rows can be handed on
+as soon as they are released, because the device runs steps in order.
+"""
+
+import math
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+
+from smidgen.messages import Outputs, Stats, Submit
+from smidgen.scheduler.pages import PagePool
+from smidgen.scheduler.sequence import Sequence
+from smidgen.step import LAST_SAMPLED, PAGE_SIZE, Admission, Step, StepResult
+
+NOT_NUMBERS = (
+    "the model's logits were NaN or infinite, or no token was left to choose. "
+    "If dtype is float16, activations may have overflowed: try bfloat16"
+)
+
+
+@dataclass
+class _Awaited:
+    """Whose results a planned step will bring."""
+
+    sampled: list[Sequence] = field(default_factory=list)
+    scored: list[Sequence] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, pages: int, max_batch_size: int, max_step_tokens: int, prefix_cache: bool) -> None:
+        self._pool = PagePool(pages)
+        self._free_rows = list(reversed(range(max_batch_size)))
+        self._max_step_tokens, self._prefix_cache = max_step_tokens, prefix_cache
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}  # the oldest first
+        self._awaited: deque[_Awaited] = deque()
+        self._preemptions = self._prefix_hit_tokens = 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._waiting or self._running or self._awaited)
+
+    def stats(self) -> Stats:
+        in_use = self._pool.total - self._pool.available
+        return Stats(
+            len(self._running), len(self._waiting), in_use, self._pool.total, self._preemptions, self._prefix_hit_tokens
+        )
+
+    def submit(self, request: Submit) -> None:
+        self._waiting[request.request_id] = Sequence(request)
+
+    def abort(self, request_id: int) -> None:
+        if sequence := self._running.get(request_id) or self._waiting.get(request_id):
+            self._finish(sequence)
+
+    def plan(self) -> Step | None:
+        step, budget, preemptions = Step(), self._max_step_tokens, self._preemptions
+        runs: list[tuple[Sequence, int]] = []
+        for sequence in list(self._running.values()):
+            length = len(sequence.tokens) + sequence.unseen
+            if not budget or sequence.row < 0 or length == sequence.max_length:
+                continue
+            if length > len(sequence.pages) * PAGE_SIZE and not self._grow(sequence, step):
+                continue
+            budget -= self._give_tokens(sequence, min(budget, length - sequence.computed), runs)
+        # After a preemption the cache is full, and the victim may still have a token on its way.
+        while budget and self._waiting and self._preemptions == preemptions:
+            sequence = next(iter(self._waiting.values()))
+            if not self._admit(sequence, step):
+                break
+            budget -= self._give_tokens(sequence, min(budget, len(sequence.tokens) - sequence.computed), runs)
+        if not runs:
+            return None
+        self._awaited.append(self._fill(step, sorted(runs, key=lambda run: run[1] > 1)))
+        return step
+
+    def commit(self, result: StepResult) -> Outputs:
+        """Settle the oldest planned step."""
+        awaited, outputs = self._awaited.popleft(), Outputs()
+        for sequence, score in zip(awaited.scored, result.scores, strict=True):
+            sequence.scores.append(score)
+        for index, (sequence, token) in enumerate(zip(awaited.sampled, result.tokens, strict=True)):
+            if sequence.is_over:
+                continue
+            request, request_id = sequence.request, sequence.request.request_id
+            if request.sampling.prompt_logprobs is not None and len(sequence.tokens) == len(request.prompt_ids):
+                if all(map(math.isfinite, sequence.scores)):
+                    outputs.prompt_logprobs[request_id] = sequence.scores
+                else:
+                    token = None
+            if token is None:
+                outputs.prompt_logprobs.pop(request_id, None)
+                outputs.failed[request_id] = NOT_NUMBERS
+                self._finish(sequence)
+                continue
+            sequence.tokens.append(token)
+            sequence.unseen -= 1
+            outputs.request_ids.append(request_id)
+            outputs.token_ids.append(token)
+            if index in result.logprobs:
+                outputs.logprobs[request_id], outputs.top_logprobs[request_id] = result.logprobs[index]
+            if token in request.stop_ids or len(sequence.tokens) == sequence.max_length:
+                outputs.finished[request_id] = "stop" if token in request.stop_ids else "length"
+                self._finish(sequence)
+        return outputs
+
+    def _admit(self, sequence: Sequence, step: Step) -> bool:
+        if not self._free_rows:
+            return False
+        hits = self._cached_prefix(sequence)
+        fresh = -(-len(sequence.tokens) // PAGE_SIZE) - len(hits)
+        # Some room is left for the running requests to grow, or this one would soon be preempted.
+        if fresh + sum(map(self._pool.is_idle, hits)) + len(self._running) // 4 > self._pool.available:
+            return False
+        request = sequence.request
+        self._running[request.request_id] = self._waiting.pop(request.request_id)
+        for page in hits:
+            self._pool.share(page)
+        sequence.row, sequence.pages = self._free_rows.pop(), hits + [self._pool.take() for _ in range(fresh)]
+        sequence.published, sequence.computed = len(hits), len(hits) * PAGE_SIZE
+        self._prefix_hit_tokens += sequence.computed
+        for index, page in enumerate(sequence.pages):
+            step.new_pages += (sequence.row, index, page)
+        step.admitted.append(
+            Admission(
+                sequence.row,
+                request.sampling,
+                sequence.seed,
+                request.stop_ids,
+                sequence.tokens[:],
+                len(request.prompt_ids),
+            )
+        )
+        return True
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        # The last token must be computed for its logits, and so must each token that is still to be scored.
+        reusable = sequence.scored if sequence.scored < sequence.to_score else len(sequence.tokens) - 1
+        pages = []
+        for index in range(reusable // PAGE_SIZE if self._prefix_cache else 0):
+            if (page := self._pool.find(sequence.page_key(index))) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def _grow(self, sequence: Sequence, step: Step) -> bool:
+        """Add a page, preempting the newest requests for it. False if that came to this one."""
+        while not self._pool.available:
+            victim = next(reversed(self._running.values()))
+            self._release(victim)
+            self._waiting[victim.request.request_id] = victim
+            self._waiting.move_to_end(victim.request.request_id, last=False)
+            self._preemptions += 1
+            if victim is sequence:
+                return False
+        sequence.pages.append(self._pool.take())
+        step.new_pages += (sequence.row, len(sequence.pages) - 1, sequence.pages[-1])
+        return True
+
+    def _give_tokens(self, sequence: Sequence, count: int, runs: list[tuple[Sequence, int]]) -> int:
+        runs.append((sequence, count))
+        sequence.computed += count
+        # A layer writes all of a step's keys before any is read, so even this step's requests can share these pages.
+        full_pages = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE
+        while self._prefix_cache and sequence.published < full_pages:
+            self._pool.publish(sequence.pages[sequence.published], sequence.page_key(sequence.published))
+            sequence.published += 1
+        return count
+
+    def _fill(self, step: Step, runs: list[tuple[Sequence, int]]) -> _Awaited:
+        awaited = _Awaited()
+        for index, (sequence, count) in enumerate(runs):
+            start, end = sequence.computed - count, sequence.computed
+            while sequence.scored < min(end, sequence.to_score):
+                step.scored.append(len(step.tokens) + sequence.scored - start)
+                step.successors.append(sequence.tokens[sequence.scored + 1])
+                awaited.scored.append(sequence)
+                sequence.scored += 1
+            step.rows.append(sequence.row)
+            step.starts.append(start)
+            step.counts.append(count)
+            step.tokens += sequence.tokens[start:end] or (LAST_SAMPLED,)
+            if end == len(sequence.tokens) + sequence.unseen:
+                step.sampled.append(index)
+                awaited.sampled.append(sequence)
+                sequence.unseen += 1
+        return awaited
+
+    def _release(self, sequence: Sequence) -> None:
+        del self._running[sequence.request.request_id]
+        self._pool.release(sequence.pages)
+        self._free_rows.append(sequence.row)
+        sequence.row, sequence.pages = -1, []
+
+    def _finish(self, sequence: Sequence) -> None:
+        sequence.is_over = True
+        if sequence.row >= 0:
+            self._release(sequence)
+        else:
+            del self._waiting[sequence.request.request_id]

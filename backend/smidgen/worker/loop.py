@@ -1,0 +1,37 @@
+"""The loop that overlaps scheduling with the device."""
+
+from collections.abc import Callable
+
+from smidgen.messages import Load, Outputs, Progress
+from smidgen.runner.startup import start_runner
+from smidgen.scheduler import Scheduler
+from smidgen.step import PAGE_SIZE, StepResult
+
+
+class Loop:
+    def __init__(self, load: Load, report: Callable[[Progress], None]) -> None:
+        self.runner, self.ready = start_runner(load, report)
+        self.scheduler = Scheduler(
+            self.ready.kv_cache_tokens // PAGE_SIZE,
+            self.runner.max_batch_size,
+            self.runner.decoder.ops.target.max_tokens,
+            load.config.prefix_cache,
+        )
+        self._await_result: Callable[[], StepResult] | None = None
+
+    def turn(self, deliver: Callable[[Outputs], None]) -> None:
+        """Queue the next step's forward pass before waiting for the last step's tokens, so the GPU never idles."""
+        if self.runner.device.type == "cpu":
+            self._settle(deliver)  # nothing overlaps on a CPU, and the tokens would only wait
+        step = self.scheduler.plan()
+        if step:
+            self.runner.forward(step)
+        self._settle(deliver)
+        if step:
+            self._await_result = self.runner.sample(step)
+
+    def _settle(self, deliver: Callable[[Outputs], None]) -> None:
+        if self._await_result:
+            outputs, self._await_result = self.scheduler.commit(self._await_result()), None
+            if outputs.request_ids or outputs.failed:
+                deliver(outputs)

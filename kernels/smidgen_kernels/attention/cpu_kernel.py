@@ -1,0 +1,43 @@
+"""Single tokens read the pages where they lie. Chunks are worth gathering them for, so they go to the reference."""
+
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from smidgen_kernels.attention.reference import attend_chunks
+from smidgen_kernels.cpu import parallel
+from smidgen_kernels.paging import PagedBatch
+
+
+@parallel
+def _attend_singles(queries: Any, cache: Any, positions: Any, rows: Any, page_table: Any, out: Any) -> None:
+    _, heads, head_size = queries.shape
+    page_size, group = cache.shape[2], heads // cache.shape[3]
+    for task in numba.prange(len(queries) * heads):
+        token, head = np.int64(task) // heads, np.int64(task) % heads
+        pages, kv_head = page_table[rows[token]], head // group
+        scores = np.empty(positions[token] + 1, np.float32)
+        for key in range(len(scores)):
+            page, score = pages[key // page_size], np.float32(0)
+            for d in range(head_size):
+                score += queries[token, head, d] * cache[0, page, key % page_size, kv_head, d]
+            scores[key] = score * head_size**-0.5
+        peak, mass, total = scores.max(), np.float32(0), np.zeros(head_size, np.float32)
+        for key in range(len(scores)):
+            page, weight = pages[key // page_size], np.exp(scores[key] - peak)
+            mass += weight
+            for d in range(head_size):
+                total[d] += weight * cache[1, page, key % page_size, kv_head, d]
+        for d in range(head_size):
+            out[token, head, d] = total[d] / mass
+
+
+def attention(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch) -> torch.Tensor:
+    out = torch.empty_like(queries)
+    if batch.singles:
+        tensors = (queries[: batch.singles], cache, batch.positions, batch.rows, batch.page_table, out)
+        _attend_singles(*(tensor.numpy() for tensor in tensors))
+    attend_chunks(queries, cache, batch, out)
+    return out

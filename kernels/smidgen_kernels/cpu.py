@@ -1,0 +1,40 @@
+"""What the CPU kernels share. They compute in float32, and numba compiles them for the processor at hand."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+
+# Reordered sums are what lets loops vectorize. NaN and infinity keep their meaning.
+_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "cache": True, "nogil": True, "error_model": "numpy"}
+inlined: Callable[[Any], Any] = numba.njit(inline="always", **_OPTIONS)
+parallel: Callable[[Any], Any] = numba.njit(parallel=True, **_OPTIONS)
+
+# Up to this many rows of x, a weight row is expanded and used at once. Beyond, BLAS on expanded blocks is faster.
+FEW_ROWS = 24
+OUTPUTS_PER_TASK = 16
+_BLOCK_WEIGHTS = 1 << 20
+
+
+def share_threads_with_torch() -> None:
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(threads)  # starting numba's OpenMP pool can reset the count
+
+
+@inlined
+def dot(a: Any, a_row: int, b: Any, b_row: int) -> Any:
+    total = numba.float32(0)
+    for index in range(a.shape[1]):
+        total += a[a_row, index] * b[b_row, index]
+    return total
+
+
+def matmul_by_blocks(x: torch.Tensor, outputs: int, expanded: Callable[[slice], torch.Tensor]) -> torch.Tensor:
+    """x times a matrix that is never whole in float32: `expanded` gives a block of its rows."""
+    y, step = x.new_empty(len(x), outputs), max(64, _BLOCK_WEIGHTS // x.shape[1])
+    for start in range(0, outputs, step):
+        block = slice(start, start + step)
+        torch.mm(x, expanded(block).T, out=y[:, block])
+    return y

@@ -1,0 +1,1 @@
+"""x times an unquantized matrix."""

@@ -1,0 +1,7 @@
+import torch
+import torch.nn.functional as F
+
+
+def dense_matmul(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """On a GPU this is cuBLAS, and so also the fast kernel."""
+    return F.linear(x, matrix)

@@ -1,0 +1,1 @@
+"""Reorder the columns of activations, for weights whose inputs were sorted by group."""

@@ -1,0 +1,5 @@
+import torch
+
+
+def gather_columns(x: torch.Tensor, order: torch.Tensor) -> torch.Tensor:
+    return x[:, order]

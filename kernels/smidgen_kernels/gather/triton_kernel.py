@@ -1,0 +1,22 @@
+import torch
+import triton
+import triton.language as tl
+
+from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div
+
+BLOCK = 2048
+
+
+@triton.jit(do_not_specialize=["inputs", "outputs"])
+def _gather_columns(X, ORDER, Y, inputs, outputs, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    source = tl.load(ORDER + column, column < outputs, 0)
+    await_inputs(CHAINED)
+    tl.store(Y + row * outputs + column, tl.load(X + row * inputs + source), column < outputs)
+
+
+def gather_columns(x: torch.Tensor, order: torch.Tensor, gpu: Gpu) -> torch.Tensor:
+    y = x.new_empty(len(x), len(order))
+    grid = (len(x), ceil_div(len(order), BLOCK))
+    _gather_columns[grid](x, order, y, x.shape[1], len(order), BLOCK, num_warps=16, **gpu.chaining)
+    return y

@@ -1,0 +1,104 @@
+"""The CPU kernel. Each weight row is expanded into the processor's cache and never reaches memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from smidgen_kernels.cpu import FEW_ROWS, OUTPUTS_PER_TASK, dot, inlined, matmul_by_blocks, parallel
+from smidgen_kernels.int_matmul.reference import IntMatrix
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    codes: np.ndarray  # uint8 [outputs, groups, bytes]; at 4 bits, a byte holds inputs half a group apart
+    scales: np.ndarray  # float32 [outputs, groups]
+    zeros: np.ndarray  # uint8 [outputs, groups]
+    group_size: int
+
+
+def pack(matrix: IntMatrix) -> PackedMatrix:
+    codes = matrix.grouped_codes()
+    if matrix.bits == 4:
+        low, high = codes.chunk(2, -1)
+        codes = low | high << 4
+    codes, scales, zeros = codes.contiguous(), matrix.scales.float().contiguous(), matrix.zeros.contiguous()
+    return PackedMatrix(codes.numpy(), scales.numpy(), zeros.numpy(), matrix.group_size)
+
+
+@inlined
+def _expand_row(codes: Any, scales: Any, zeros: Any, output: int, rows: Any, row: int) -> None:
+    """Whole arrays and indices are passed, because slicing costs more than a group's arithmetic."""
+    width = np.uint64(codes.shape[2])
+    for group in range(codes.shape[1]):
+        scale, zero = scales[output, group], np.float32(zeros[output, group])
+        if width == rows.shape[2]:
+            for index in range(width):
+                rows[row, group, index] = (np.float32(codes[output, group, index]) - zero) * scale
+        else:
+            for index in range(width):
+                code = codes[output, group, index]
+                rows[row, group, index] = (np.float32(np.uint8(code & 15)) - zero) * scale
+                rows[row, group, index + width] = (np.float32(np.uint8(code >> 4)) - zero) * scale
+
+
+@parallel
+def _expand(codes: Any, scales: Any, zeros: Any, rows: Any) -> None:
+    for output in numba.prange(len(codes)):
+        _expand_row(codes, scales, zeros, output, rows, output)
+
+
+@parallel
+def _multiply(x: Any, codes: Any, scales: Any, zeros: Any, group_size: int, y: Any) -> None:
+    for task in numba.prange(-(-len(codes) // OUTPUTS_PER_TASK)):
+        rows = np.empty((1, codes.shape[1], group_size), np.float32)
+        flat = rows.reshape(1, -1)
+        for output in range(task * OUTPUTS_PER_TASK, min((task + 1) * OUTPUTS_PER_TASK, len(codes))):
+            _expand_row(codes, scales, zeros, output, rows, 0)
+            for token in range(len(x)):
+                y[token, output] = dot(x, token, flat, 0)
+
+
+@parallel
+def _multiply_one(x: Any, codes: Any, scales: Any, zeros: Any, y: Any) -> None:
+    """One row of x, as [groups, group size]. No weight is stored at all, and zero points leave the inner loop."""
+    width, sums = np.uint64(codes.shape[2]), np.zeros(len(x), np.float32)
+    for group in range(len(x)):
+        for index in range(x.shape[1]):
+            sums[group] += x[group, index]
+    for output in numba.prange(len(codes)):
+        total = np.float32(0)
+        for group in range(len(x)):
+            product = np.float32(0)
+            if width == x.shape[1]:
+                for index in range(width):
+                    product += np.float32(codes[output, group, index]) * x[group, index]
+            else:
+                for index in range(width):
+                    code = codes[output, group, index]
+                    product += np.float32(np.uint8(code & 15)) * x[group, index]
+                    product += np.float32(np.uint8(code >> 4)) * x[group, index + width]
+            total += (product - np.float32(zeros[output, group]) * sums[group]) * scales[output, group]
+        y[0, output] = total
+
+
+def int_matmul(x: torch.Tensor, matrix: PackedMatrix) -> torch.Tensor:
+    if len(x) == 1:
+        grouped = np.zeros((matrix.codes.shape[1], matrix.group_size), np.float32)
+        grouped.reshape(-1)[: x.shape[1]] = x.numpy()
+        y = np.empty((1, len(matrix.codes)), np.float32)
+        _multiply_one(grouped, matrix.codes, matrix.scales, matrix.zeros, y)
+        return torch.from_numpy(y)
+    if len(x) <= FEW_ROWS:
+        y = np.empty((len(x), len(matrix.codes)), np.float32)
+        _multiply(x.contiguous().numpy(), matrix.codes, matrix.scales, matrix.zeros, matrix.group_size, y)
+        return torch.from_numpy(y)
+
+    def expanded(block: slice) -> torch.Tensor:
+        rows = np.empty((*matrix.scales[block].shape, matrix.group_size), np.float32)
+        _expand(matrix.codes[block], matrix.scales[block], matrix.zeros[block], rows)
+        return torch.from_numpy(rows).flatten(1)[:, : x.shape[1]]
+
+    return matmul_by_blocks(x, len(matrix.codes), expanded)

@@ -1,0 +1,1 @@
+"""Add a branch to the residual stream, then RMS-normalize the sum."""

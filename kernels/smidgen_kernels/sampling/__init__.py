@@ -1,0 +1,1 @@
+"""Choose one token for each row of logits."""

@@ -1,0 +1,75 @@
+"""The worker's loop in the test's own process, where its logits can be seen."""
+
+import itertools
+from dataclasses import dataclass, field
+from unittest import mock
+
+import torch
+
+from smidgen.config import ModelConfig
+from smidgen.messages import Load, Submit
+from smidgen.runner.sampler import Sampler
+from smidgen.sampling import SamplingParams
+from smidgen.worker.loop import Loop
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    logits: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    top_logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    ending: str | None = None
+
+
+class Core:
+    def __init__(self, folder, device="cpu", **config):
+        config = {"kv_cache_tokens": 4096, "max_batch_size": 16, "max_step_tokens": 256} | config
+        self.loop = Loop(Load(ModelConfig(model=str(folder), device=device, **config), folder), lambda progress: None)
+        self.ready, self.stats = self.loop.ready, self.loop.scheduler.stats
+        self._ids = itertools.count()
+
+    def run(self, requests):
+        """Answers (prompt ids, sampling settings) pairs in one batch. Requests are greedy unless they say otherwise."""
+        answers, by_sampling, by_row = {}, {}, {}
+        for prompt, settings in requests:
+            sampling, request_id = SamplingParams(**{"temperature": 0} | settings), next(self._ids)
+            answers[request_id] = by_sampling[id(sampling)] = Answer()
+            stop_ids = frozenset(sampling.stop_token_ids)
+            self.loop.scheduler.submit(Submit(request_id, list(prompt), sampling, sampling.max_tokens, stop_ids))
+        admit, sample = Sampler.admit, Sampler.sample
+
+        def note_row(sampler, admission):
+            by_row[admission.row] = by_sampling[id(admission.sampling)]
+            admit(sampler, admission)
+
+        def note_logits(sampler, logits, rows, positions):
+            for row, row_logits in zip(rows, logits.clone(), strict=True):
+                by_row[row].logits.append(row_logits)
+            return sample(sampler, logits, rows, positions)
+
+        def deliver(outputs):
+            for request_id, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
+                answers[request_id].tokens.append(token)
+            for request_id, logprob in outputs.logprobs.items():
+                answers[request_id].logprobs.append(logprob)
+                answers[request_id].top_logprobs.append(outputs.top_logprobs[request_id])
+            for request_id, scores in outputs.prompt_logprobs.items():
+                answers[request_id].prompt_logprobs = scores
+            for request_id, ending in (outputs.finished | outputs.failed).items():
+                answers[request_id].ending = ending
+
+        with mock.patch.multiple(Sampler, admit=note_row, sample=note_logits):
+            while not self.loop.scheduler.is_idle:
+                self.loop.turn(deliver)
+        assert self.stats().pages_in_use == 0
+        return list(answers.values())
+
+    def generate(self, prompt, **settings):
+        return self.run([(prompt, settings)])[0]
+
+    def prompt_logits(self, prompt):
+        """The logits after each token of the prompt."""
+        answers = self.run([(prompt[: end + 1], {"max_tokens": 1}) for end in range(len(prompt))])
+        return torch.stack([answer.logits[0] for answer in answers]).cpu()
