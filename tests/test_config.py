@@ -1,0 +1,148 @@
+import argparse
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from smidgen import ConfigError, InvalidRequest, ModelConfig, Request, SamplingParams
+from smidgen.commands.flags import add_config_flags, config_overrides
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **overrides):
+        (tmp_path / "config.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return ModelConfig.from_file(tmp_path / "config.yaml", **overrides)
+
+    return read
+
+
+def test_importing_the_package_is_light():
+    script = "import smidgen, sys; smidgen.Engine; print({'torch', 'kserve', 'transformers'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_files_as_editors_save_them(read, encoding, newline):
+    lines = ["model: org/name  # café", 'max_context: "4096"', "prefix_cache: no", "dtype:", "adapters: {}", ""]
+    expected = ModelConfig(model="org/name", max_context=4096, prefix_cache=False)
+    assert read(newline.join(lines).encode(encoding)) == expected
+
+
+@pytest.mark.parametrize("revision", ["1.10", "0123456", "1234e56", "2024-01-05", "no"])
+def test_a_revision_stays_as_written(read, revision):
+    assert read(f"model: org/name\nrevision: {revision}").revision == revision
+
+
+def test_a_folder_is_relative_to_the_file(read, tmp_path):
+    (tmp_path / "weights").mkdir()
+    assert read("model: weights").model == str(tmp_path / "weights")
+    assert read("model: ../absent").model == str(tmp_path.parent / "absent")
+
+
+def test_overrides_replace_even_a_wrong_value(read):
+    assert read("model: a/b\ntensor_parallel: 2", tensor_parallel="1").tensor_parallel == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("model: a/b\n\nquantisation: int8", "line 3: unknown key 'quantisation'; did you mean 'quantization'?"),
+        ("model: a/b\nzzz:", "line 2: unknown key 'zzz'; the known ones are model, revision"),
+        ("model: a/b\ndtype: auto\ndtype: float16", "line 3: dtype is already set on line 2"),
+        ("model: a/b\ndtype: half", "line 2: dtype must be one of auto, float16, bfloat16, float32, not 'half'"),
+        ("model: a/b\nmax_context: 8k", "line 2: max_context must be a whole number (at least 2), not '8k'"),
+        ("model: a/b\nmemory_fraction: 90", "line 2: memory_fraction must be a number (above 0 and at most 1)"),
+        ("model: a/b\ntensor_parallel: 2", "line 2: tensor_parallel above 1 is not supported in this release"),
+        ("model: a/b\nadapters:\n  sql: ./sql", "line 2: adapters are not supported in this release"),
+        ("model: [a, b]", "line 1: model must be a non-empty string"),
+        ("model: a/b\n\tdtype: auto", "line 2: not valid YAML"),
+        ("model: &loop [*loop]", "nested too deeply"),
+        ("dtype: auto", "model is required"),
+        ("", "must hold lines of `key: value`"),
+        (b"model: caf\xe9s", "is not UTF-8 text"),
+    ],
+)
+def test_a_wrong_file_is_explained(read, tmp_path, content, message):
+    with pytest.raises(ConfigError) as caught:
+        read(content)
+    assert str(caught.value).startswith(str(tmp_path / "config.yaml"))
+    assert message in str(caught.value)
+
+
+def test_a_config_built_in_python_is_checked():
+    with pytest.raises(ConfigError, match="model is required"):
+        ModelConfig()
+    with pytest.raises(ConfigError, match="device must be one of auto, cpu, cuda, not 'gpu'"):
+        ModelConfig(model="a/b").model_copy(update={"device": "gpu"})
+
+
+def test_every_key_is_a_flag_in_both_spellings():
+    parser = argparse.ArgumentParser()
+    add_config_flags(parser)
+    assert config_overrides(parser.parse_args([])) == {}
+    for key in ModelConfig.model_fields.keys() - {"model"}:
+        for flag in (key, key.replace("_", "-")):
+            assert config_overrides(parser.parse_args([f"--{flag}", "1"])).keys() == {key}
+    overrides = config_overrides(parser.parse_args(["--no-prefix-cache", "--max-context", "64"]))
+    assert ModelConfig(model="a/b", **overrides) == ModelConfig(model="a/b", prefix_cache=False, max_context=64)
+
+
+def test_sampling_settings_as_clients_send_them():
+    sent = SamplingParams(
+        temperature="0.5", top_k="3", ignore_eos="true", stop="END", top_p=None, logit_bias='{"7": -100}',
+        stop_token_ids="[1, 2]", seed=-(2**70), n="1", best_of=1, use_beam_search="False", lora_name=None,
+    )  # fmt: skip
+    assert sent == SamplingParams(
+        temperature=0.5, top_k=3, ignore_eos=True, stop=("END",), logit_bias={7: -100.0}, stop_token_ids=(1, 2),
+        seed=-(2**70),
+    )  # fmt: skip
+    assert pickle.loads(pickle.dumps(sent)) == sent
+    assert SamplingParams(max_tokens=None).replace(top_k=1).max_tokens is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"top_p": 0}, "top_p must be a number (above 0 and at most 1), not 0"),
+        ({"temperature": "nan"}, "temperature must be a number"),
+        ({"temperature": 1e39}, "temperature must be a number (at least 0 and at most 1e+20)"),
+        ({"temperature": 1e-40}, "temperature must be 0 or at least 1e-20"),
+        ({"repetition_penalty": 1e-40}, "repetition_penalty must be a number (at least 1e-06"),
+        ({"max_tokens": True}, "max_tokens must be a whole number (at least 1), not True"),
+        ({"max_tokens": 1.5}, "max_tokens must be a whole number"),
+        ({"min_tokens": 17}, "min_tokens must be at most max_tokens (16), not 17"),
+        ({"logit_bias": {1: 101}}, "logit_bias must be a mapping of token ids, each to a number (at least -100"),
+        ({"stop": ["a", ""]}, "stop must be a list, each item a non-empty string, not ''"),
+        ({"max_token": 5}, "unknown sampling setting 'max_token'; did you mean 'max_tokens'?"),
+        ({"self": 5}, "unknown sampling setting 'self'"),
+        ({"n": 2}, "n other than 1 is not supported in this release"),
+        ({"lora_name": "sql"}, "lora_name is not supported in this release"),
+    ],
+)
+def test_wrong_sampling_settings_are_explained(settings, message):
+    with pytest.raises(InvalidRequest) as caught:
+        SamplingParams(**settings)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{}, {"prompt": "a", "prompt_ids": [1]}, {"prompt": 1}, {"prompt_ids": [1.0]}, {"prompt": "a", "sampling": {}}],
+)
+def test_a_wrong_request_is_refused(fields):
+    with pytest.raises(InvalidRequest, match=r"prompt|sampling"):
+        Request(**fields)
+
+
+def test_the_changed_form_of_a_tokenized_prompt_counts():
+    text_changed, ids_changed, both_changed = (Request("a").tokenized([97]) for _ in range(3))
+    text_changed.prompt = both_changed.prompt = "b"
+    ids_changed.prompt_ids.append(99)
+    both_changed.prompt_ids.append(99)
+    assert text_changed.source() == "b"
+    assert ids_changed.source() == [97, 99]
+    with pytest.raises(InvalidRequest, match="either prompt or prompt_ids"):
+        both_changed.source()
