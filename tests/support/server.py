@@ -1,0 +1,103 @@
+"""Runs a real server as a child process, on free loopback ports. kserve cannot share a process with tritonclient."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+START_SECONDS = 600
+
+
+def wait_for(condition, seconds=30):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return value
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    log_file: Path
+    http_port: int = 0
+    grpc_port: int = 0
+
+    @property
+    def log(self):
+        return self.log_file.read_text()
+
+    @property
+    def grpc_address(self):
+        return f"127.0.0.1:{self.grpc_port}"
+
+    def url(self, path):
+        return f"http://127.0.0.1:{self.http_port}{path}"
+
+    def get(self, path):
+        return httpx.get(self.url(path), timeout=60)
+
+    def post(self, path, body, **options):
+        return httpx.post(self.url(path), json=body, timeout=60, **options)
+
+    def metric(self, name, model):
+        return float(re.search(rf'^{name}{{model_name="{model}"}} (\S+)$', self.get("/metrics").text, re.M)[1])
+
+    def wait_for(self, condition):
+        """Like wait_for, but fails with the log if the server exits first."""
+
+        def alive_and():
+            assert self.process.poll() is None, f"the server exited with {self.process.returncode}:\n{self.log}"
+            return condition()
+
+        return wait_for(alive_and, START_SECONDS)
+
+    def wait_until_listening(self):
+        ports = self.wait_for(lambda: re.search(r"REST on \S+:(\d+), gRPC on \S+:(\d+)", self.log))
+        self.http_port, self.grpc_port = map(int, ports.groups())
+
+    def wait_until_ready(self):
+        self.wait_until_listening()
+        self.wait_for(lambda: self.get("/v2/health/ready").is_success)
+
+
+@contextlib.contextmanager
+def launched(command, cwd=None, env=None):
+    """Any command that runs a server, not waited for. `env` adds to this process's variables."""
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=cwd,
+            env=os.environ | (env or {}),
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # so that a test can signal its group, as a terminal does
+        )
+        try:
+            yield Server(process, Path(log.name))
+        finally:
+            process.terminate()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
+
+
+def serve_command(*cli_args, python=sys.executable):
+    return [python, "-P", "-m", "smidgen", "serve", "--http-port", "0", "--grpc-port", "0", *cli_args]
+
+
+@contextlib.contextmanager
+def running_server(*cli_args, python=sys.executable, cwd=None, env=None):
+    """`smidgen serve CLI_ARGS`, once it is ready."""
+    with launched(serve_command(*cli_args, python=python), cwd, env) as server:
+        server.wait_until_ready()
+        yield server
