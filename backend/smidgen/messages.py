@@ -69,6 +69,7 @@ class Ready:
     quantization: str
     vocab_size: int
     max_context: int
+    max_batch_size: int
     kv_cache_tokens: int
     kv_bytes_per_token: int
     weight_bytes: int

@@ -52,3 +52,8 @@ def shard_names(index: Path) -> list[str]:
         if not isinstance(name, str) or Path(name).name != name:
             raise CheckpointError(f"{index} names the shard {name!r}, which is not a file beside it")
     return sorted(set(weight_map.values()))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    entry = weights_entry([path.name for path in folder.iterdir()], str(folder))
+    return [folder / name for name in (shard_names(folder / entry) if entry.endswith(WEIGHT_INDEX_SUFFIX) else [entry])]

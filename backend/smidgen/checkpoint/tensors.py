@@ -8,7 +8,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from smidgen.errors import CheckpointError
-from smidgen.model_files import WEIGHT_INDEX_SUFFIX, shard_names, weights_entry
+from smidgen.model_files import weight_files
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -28,12 +28,11 @@ def _open(path: Path) -> Any:
 class Tensors:
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder, self.device = folder, device
-        entry = weights_entry([path.name for path in folder.iterdir()], str(folder))
         self._files: dict[str, Any] = {}
-        for file_name in shard_names(folder / entry) if entry.endswith(WEIGHT_INDEX_SUFFIX) else [entry]:
-            file = _open(folder / file_name)
+        for path in weight_files(folder):
+            file = _open(path)
             if repeated := self._files.keys() & file.keys():
-                raise CheckpointError(f"{folder}: tensor {min(repeated)} is in {file_name} and in another shard")
+                raise CheckpointError(f"{folder}: tensor {min(repeated)} is in {path.name} and in another shard")
             self._files.update(dict.fromkeys(file.keys(), file))
         self.unread = set(self._files)
 

@@ -32,6 +32,16 @@ class Decoder:
     head: Projection
     is_tied: bool
 
+    @property
+    def step_bytes(self) -> int:
+        """The weights that every step reads."""
+        layers = (part for layer in self.layers for part in vars(layer).values())
+        return sum(part.nbytes for part in (*layers, self.final_norm, self.head))
+
+    @property
+    def nbytes(self) -> int:
+        return self.step_bytes + (0 if self.is_tied else self.embedding.nbytes)
+
     def forward(self, tokens: torch.Tensor, batch: PagedBatch, caches: Sequence[torch.Tensor]) -> torch.Tensor:
         """The last hidden state of each token. Their keys and values are written to `caches`, one for each layer."""
         ops, eps = self.ops, self.spec.rms_norm_eps

@@ -53,6 +53,10 @@ class Projection:
             (ops.linear(weight, gate_in_kernel), order) for (weight, _), order in zip(parts, orders, strict=True)
         ]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(matmul.nbytes for matmul, _ in self._parts)
+
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         gather = self._gather
         outputs = [run(gather(x, order) if gather and order is not None else x) for run, order in self._parts]

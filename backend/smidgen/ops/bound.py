@@ -1,7 +1,8 @@
 from functools import cached_property
+from typing import cast
 
 from smidgen.ops import layer
-from smidgen.ops.linear import DENSE_MATMUL, INT_MATMUL, Linear
+from smidgen.ops.linear import DENSE_MATMUL, INT_MATMUL, Linear, Matmul
 from smidgen.ops.sampling import SAMPLE
 from smidgen.ops.selection import REFERENCE, Run, Selector
 from smidgen.ops.target import Target
@@ -26,14 +27,15 @@ class Ops:
     def silu_gate(self, width: int) -> Run:
         return self._selector.choose(layer.ACTIVATION, width, f"[{width}]")
 
-    def linear(self, weight: Weight, gated: bool = False) -> Run:
+    def linear(self, weight: Weight, gated: bool = False) -> Matmul:
         """x times the weight. With `gated`, its outputs are gate then up, and the result is silu(gate) * up."""
         silu_gate = self.silu_gate(weight.shape[0] // 2) if gated else None
         kind = f"{list(weight.shape)}{' gated' if gated else ''}"
         if isinstance(weight, IntWeight):
             kind += f", {weight.bits} bits in groups of {weight.group_size}"
-            return self._selector.choose(INT_MATMUL, Linear(weight, silu_gate), kind)
-        return self._selector.choose(DENSE_MATMUL, Linear(weight, silu_gate), f"{kind}, {weight.values.dtype}")
+            return cast(Matmul, self._selector.choose(INT_MATMUL, Linear(weight, silu_gate), kind))
+        kind += f", {weight.values.dtype}"
+        return cast(Matmul, self._selector.choose(DENSE_MATMUL, Linear(weight, silu_gate), kind))
 
     @property
     def kernels(self) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -22,9 +22,20 @@ class Linear(Generic[WeightType]):
     weight: WeightType
     silu_gate: Run | None = None  # when the outputs are gate then up: the activation, for kernels that do not fuse it
 
-    def then_activation(self, matmul: Run) -> Run:
-        silu_gate = self.silu_gate  # the result must not keep the unpacked weight alive through self
-        return matmul if silu_gate is None else lambda x: silu_gate(matmul(x))
+
+@dataclass(frozen=True)
+class Matmul:
+    kernel: Run
+    matrix: Any  # in the kernel's own layout
+    activation: Run | None
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.nbytes
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.kernel(x, self.matrix)
+        return self.activation(y) if self.activation else y
 
 
 def _matrix(weight: IntWeight) -> IntMatrix:
@@ -33,17 +44,17 @@ def _matrix(weight: IntWeight) -> IntMatrix:
 
 
 def _int_reference(target: Target, linear: Linear[IntWeight]) -> Run:
-    return linear.then_activation(partial(int_matmul, matrix=_matrix(linear.weight)))
+    return Matmul(int_matmul, _matrix(linear.weight), linear.silu_gate)
 
 
 def _int_triton(target: Target, linear: Linear[IntWeight]) -> Run:
     packed = kernel_module("int_matmul.packing").pack(_matrix(linear.weight), target.dtype, bool(linear.silu_gate))
-    return partial(kernel_module("int_matmul.triton_kernel").int_matmul, matrix=packed, gpu=target.gpu)
+    return Matmul(partial(kernel_module("int_matmul.triton_kernel").int_matmul, gpu=target.gpu), packed, None)
 
 
 def _int_numba(target: Target, linear: Linear[IntWeight]) -> Run:
     kernel = kernel_module("int_matmul.cpu_kernel")
-    return linear.then_activation(partial(kernel.int_matmul, matrix=kernel.pack(_matrix(linear.weight))))
+    return Matmul(kernel.int_matmul, kernel.pack(_matrix(linear.weight)), linear.silu_gate)
 
 
 def _int_cases(target: Target, linear: Linear[IntWeight]) -> Iterator[tuple[torch.Tensor]]:
@@ -55,13 +66,13 @@ def _int_cases(target: Target, linear: Linear[IntWeight]) -> Iterator[tuple[torc
 
 
 def _dense_reference(target: Target, linear: Linear[DenseWeight]) -> Run:
-    return linear.then_activation(partial(dense_matmul, matrix=linear.weight.values.to(target.dtype)))
+    return Matmul(dense_matmul, linear.weight.values.to(target.dtype), linear.silu_gate)
 
 
 def _dense_numba(target: Target, linear: Linear[DenseWeight]) -> Run:
     values = linear.weight.values
     matrix = values if values.dtype == torch.bfloat16 else values.float()
-    return linear.then_activation(partial(kernel_module("dense_matmul.cpu_kernel").dense_matmul, matrix=matrix))
+    return Matmul(kernel_module("dense_matmul.cpu_kernel").dense_matmul, matrix, linear.silu_gate)
 
 
 def _dense_cases(target: Target, linear: Linear[DenseWeight]) -> Iterator[tuple[torch.Tensor]]:

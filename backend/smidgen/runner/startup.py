@@ -1,6 +1,5 @@
 """From a config to a runner that is ready: device, kernels, weights, cache and graphs."""
 
-import gc
 from collections.abc import Callable
 
 import torch
@@ -50,11 +49,6 @@ def _step_limits(config: ModelConfig, device: torch.device) -> tuple[int, int]:
     return min(config.max_batch_size or requests, tokens), tokens
 
 
-def _bytes_in_use(device: torch.device) -> int:
-    gc.collect()
-    return torch.cuda.memory_allocated() if device.type == "cuda" else host.process_bytes()
-
-
 def start_runner(load: Load, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
     config, spec = load.config, ModelSpec.read(load.folder)
     max_context = config.max_context or spec.max_context
@@ -70,13 +64,12 @@ def start_runner(load: Load, report: Callable[[Progress], None]) -> tuple[Runner
     ops = Ops(target, shape, spec.vocab_size)
     report(Progress("testing kernels", 1, 1))
 
-    before, layers = _bytes_in_use(device), spec.num_hidden_layers
+    layers = spec.num_hidden_layers
     decoder = load_decoder(
         spec, checkpoint, ops, max_context, lambda done: report(Progress("loading layers", done, layers))
     )
     quantization = checkpoint.quantization
-    del checkpoint
-    weight_bytes = _bytes_in_use(device) - before - decoder.rotation.nbytes
+    del checkpoint  # its mapped files would count as memory in use
 
     report(Progress("sizing the cache", 0, 1))
     runner = Runner(decoder, max_batch_size, max_context)
@@ -89,10 +82,11 @@ def start_runner(load: Load, report: Callable[[Progress], None]) -> tuple[Runner
         quantization=quantization,
         vocab_size=spec.vocab_size,
         max_context=max_context,
+        max_batch_size=max_batch_size,
         kv_cache_tokens=pages * PAGE_SIZE,
         kv_bytes_per_token=runner.kv_bytes_per_token,
-        weight_bytes=weight_bytes,
-        step_weight_bytes=weight_bytes - (0 if decoder.is_tied else decoder.embedding.nbytes),
+        weight_bytes=decoder.nbytes,
+        step_weight_bytes=decoder.step_bytes,
         kernels=ops.kernels,
         fallbacks=ops.fallbacks,
     )

@@ -13,7 +13,7 @@ class Loop:
         self.runner, self.ready = start_runner(load, report)
         self.scheduler = Scheduler(
             self.ready.kv_cache_tokens // PAGE_SIZE,
-            self.runner.max_batch_size,
+            self.ready.max_batch_size,
             self.runner.decoder.ops.target.max_tokens,
             load.config.prefix_cache,
         )

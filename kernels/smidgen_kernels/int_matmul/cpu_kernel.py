@@ -18,6 +18,10 @@ class PackedMatrix:
     zeros: np.ndarray  # uint8 [outputs, groups]
     group_size: int
 
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes + self.zeros.nbytes
+
 
 def pack(matrix: IntMatrix) -> PackedMatrix:
     codes = matrix.grouped_codes()

@@ -31,6 +31,10 @@ class PackedMatrix:
     group_size: int
     gated: bool
 
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.groups.nbytes
+
 
 @triton.constexpr_function
 def expansion_offset(bits: int, bfloat16: bool) -> int:

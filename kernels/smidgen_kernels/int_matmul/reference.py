@@ -19,6 +19,10 @@ class IntMatrix:
     def outputs(self) -> int:
         return len(self.codes)
 
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes + self.zeros.nbytes
+
     def grouped_codes(self) -> torch.Tensor:
         """One code to a byte, as [outputs, groups, group_size]."""
         codes = self.codes if self.bits == 8 else torch.stack((self.codes & 15, self.codes >> 4), -1).flatten(1)

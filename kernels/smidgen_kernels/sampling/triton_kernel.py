@@ -8,10 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
-from smidgen_kernels.gpu import Gpu
+from smidgen_kernels.gpu import INTERPRETED, Gpu
 from smidgen_kernels.sampling import reference
 
 BLOCK = 4096
+PTX = tl.constexpr(not INTERPRETED)
 INFINITY = tl.constexpr(float("inf"))
 INVALID_TOKEN = tl.constexpr(reference.INVALID_TOKEN)
 
@@ -25,7 +26,12 @@ def _mix(x):
 
 @triton.jit
 def _log(x):
-    return tl.log2(x) * 0.6931471805599453
+    """The hardware's logarithm: tl.log takes over 30 instructions, which would double the time of a draw."""
+    if PTX:
+        log2 = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        log2 = tl.log2(x)
+    return log2 * 0.6931471805599453
 
 
 @triton.jit

@@ -1,0 +1,98 @@
+"""One block's four linear layers on our kernel, on Humming's and on cuBLAS, in one run."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from statistics import median
+
+import torch
+import torch.nn.functional as F
+
+from smidgen.bench.shapes import Shape
+from smidgen.errors import ConfigError, EngineError
+from smidgen.ops import LayerShape, Ops, Target
+from smidgen.step import PAGE_SIZE
+from smidgen.weights.integer import IntWeight, pack_codes
+
+log = logging.getLogger(__name__)
+
+ROWS = (1, 16, 64, 256, 2048)
+BLOCKS = 6  # each with its own memory, so that no weight stays in L2
+GROUP_SIZE = 128
+ERROR_LIMIT = 1e-2
+Layer = Callable[[torch.Tensor], torch.Tensor]
+
+
+def _random_weight(outputs: int, inputs: int, bits: int) -> IntWeight:
+    """Symmetric, and with both extremes in every group, so a peer that quantizes its values finds the same codes."""
+    codes = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8, device="cuda")
+    codes[:, 0::GROUP_SIZE], codes[:, 1::GROUP_SIZE] = 0, 2**bits - 1
+    scales = (0.5 + torch.rand(outputs, inputs // GROUP_SIZE, device="cuda")).div(2**bits * 20).bfloat16()
+    zeros = torch.full_like(scales, 2 ** (bits - 1), dtype=torch.uint8)
+    return IntWeight(pack_codes(codes, bits), scales, zeros, torch.arange(inputs) // GROUP_SIZE, bits)
+
+
+def _humming(weight: IntWeight) -> Layer:
+    from humming.layer import HummingLayer
+
+    settings = {"dtype": f"int{weight.bits}", "group_size": GROUP_SIZE}
+    layer = HummingLayer(*weight.shape, weight_config=settings, torch_dtype=torch.bfloat16).cuda()
+    layer.load_from_unquantized(weight.dequantize())
+    layer.transform()
+    return layer
+
+
+def _graph(layers: list[Layer], inputs: list[torch.Tensor]) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for layer, x in zip(layers, inputs * BLOCKS, strict=True):
+            layer(x)
+    return graph
+
+
+def _microseconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    graph.replay()  # the timed replay then queues behind this one, and waits for no launch
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3 / BLOCKS
+
+
+def time_block(shape: Shape, bits: int) -> dict[str, dict[int, float]]:
+    """Microseconds, by kernel and rows."""
+    if not torch.cuda.is_available():
+        raise ConfigError("--kernels needs a GPU, and torch finds none")
+    head_size = shape.hidden // shape.heads
+    target = Target(torch.device("cuda", torch.cuda.current_device()), torch.bfloat16, max(ROWS))
+    ops = Ops(target, LayerShape(shape.hidden, shape.heads, shape.kv_heads, head_size, PAGE_SIZE), shape.vocab_size)
+    qkv = shape.hidden + 2 * shape.kv_heads * head_size
+    sizes = [(qkv, shape.hidden), (shape.hidden,) * 2, (2 * shape.mlp, shape.hidden), (shape.hidden, shape.mlp)]
+    weights = [_random_weight(outputs, inputs, bits) for outputs, inputs in sizes]
+
+    kernels: dict[str, Callable[[IntWeight], Layer]] = {"smidgen": ops.linear}
+    if find_spec("humming"):
+        kernels["humming"] = _humming
+    else:
+        log.warning("Humming is left out: the package humming-kernels is not installed.")
+    kernels["cublas_bfloat16"] = lambda weight: partial(F.linear, weight=weight.dequantize().bfloat16())
+    layers = {name: [prepare(weight) for weight in weights * BLOCKS] for name, prepare in kernels.items()}
+    if ops.fallbacks:
+        raise EngineError(f"a kernel fell back: {ops.fallbacks[0]}")
+
+    results: dict[str, dict[int, float]] = {name: {} for name in kernels}
+    for rows in ROWS:
+        inputs = [target.random(rows, weight.shape[1]) for weight in weights]
+        for index, (weight, x) in enumerate(zip(weights, inputs, strict=True)):
+            expected = x.float() @ weight.dequantize().T
+            for name in kernels:
+                if not (error := (layers[name][index](x) - expected).norm() / expected.norm()) < ERROR_LIMIT:
+                    raise EngineError(f"{name} is wrong by {error:.3f} on {rows} rows of {list(weight.shape)}")
+        graphs = {name: _graph(layers[name], inputs) for name in kernels}
+        # Kernels take turns, so that a card that heats up slows them alike.
+        turns = [{name: _microseconds(graph) for name, graph in graphs.items()} for _ in range(15)]
+        for name in kernels:
+            results[name][rows] = median(turn[name] for turn in turns)
+    return results

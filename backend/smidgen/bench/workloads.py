@@ -1,0 +1,96 @@
+"""Requests through the whole engine: scheduling, sampling and text included."""
+
+import asyncio
+import random
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import mean, median
+
+from smidgen.engine import Engine
+from smidgen.errors import EngineError
+from smidgen.request import Delta, Request
+from smidgen.sampling import SamplingParams
+
+PROMPT_TOKENS = 128
+DECODE_TOKENS = 256
+OFFLINE_TOKENS = 128
+TEMPERATURE, TOP_P = 0.8, 0.95
+# Mean gap between the log-probabilities of decoding and of one pass. Rounding gives hundredths; a fault, several.
+LOGPROB_LIMIT = 0.2
+
+
+@dataclass
+class _Timeline:
+    sent: float
+    arrivals: list[tuple[float, int]] = field(default_factory=list)  # when, and how many tokens
+    parts: list[Delta] = field(default_factory=list)
+
+
+def _requests(engine: Engine, count: int, tokens: int, logprobs: int | None = None) -> list[Request]:
+    sampling = SamplingParams(
+        max_tokens=tokens, temperature=TEMPERATURE, top_p=TOP_P, ignore_eos=True, logprobs=logprobs
+    )
+    vocabulary = range(engine.info.vocab_size)
+    return [Request(prompt_ids=random.choices(vocabulary, k=PROMPT_TOKENS), sampling=sampling) for _ in range(count)]
+
+
+def _run(engine: Engine, requests: list[Request]) -> list[_Timeline]:
+    async def follow(request: Request) -> _Timeline:
+        timeline = _Timeline(time.perf_counter())
+        async for delta in engine.stream(request):
+            timeline.arrivals.append((time.perf_counter(), len(delta.token_ids)))
+            timeline.parts.append(delta)
+        return timeline
+
+    async def follow_all() -> list[_Timeline]:
+        return await asyncio.gather(*map(follow, requests))
+
+    timelines = asyncio.run(follow_all())
+    for request, timeline in zip(requests, timelines, strict=True):
+        answer = Delta.join(timeline.parts)
+        if len(answer.token_ids) != request.sampling.max_tokens or not answer.text:
+            raise EngineError(
+                f"a benchmark request got {len(answer.token_ids)} tokens and {len(answer.text)} characters"
+            )
+    return timelines
+
+
+def check_answers(engine: Engine, batch: int) -> float:
+    """Tokens that were decoded in a batch must be as likely when their text is scored alone, in one pass."""
+    requests = _requests(engine, batch, 16, logprobs=0)
+    answer = Delta.join(_run(engine, requests)[-1].parts)
+    text = Request(
+        prompt_ids=[*(requests[-1].prompt_ids or []), *answer.token_ids],
+        sampling=SamplingParams(max_tokens=1, prompt_logprobs=0),
+    )
+    scores = engine.generate(text).prompt_logprobs[PROMPT_TOKENS - 1 :]
+    gap = mean(abs(decoded - scored) for decoded, scored in zip(answer.logprobs, scores, strict=True))
+    if not gap < LOGPROB_LIMIT:
+        raise EngineError(f"at batch {batch}, decoding and scoring disagree by {gap:.2f} in log-probability")
+    return gap
+
+
+def _latencies(timelines: list[_Timeline]) -> dict[str, float]:
+    gaps = [(now - before) / tokens for line in timelines for (before, _), (now, tokens) in pairwise(line.arrivals)]
+    return {
+        "first_token_ms": 1e3 * median(line.arrivals[0][0] - line.sent for line in timelines),
+        "inter_token_ms": 1e3 * median(gaps or [0.0]),
+    }
+
+
+def decode(engine: Engine, batch: int) -> dict[str, float]:
+    """The rate from when every request has its first token."""
+    timelines = _run(engine, _requests(engine, batch, DECODE_TOKENS))
+    start, end = (max(line.arrivals[index][0] for line in timelines) for index in (0, -1))
+    rate = sum(tokens for line in timelines for when, tokens in line.arrivals if when > start) / (end - start)
+    context_bytes = batch * (PROMPT_TOKENS + DECODE_TOKENS / 2) * engine.info.kv_bytes_per_token
+    bytes_per_second = (engine.info.step_weight_bytes + context_bytes) * rate / batch
+    return {"tokens_per_second": rate, **_latencies(timelines), "bytes_per_second": bytes_per_second}
+
+
+def offline(engine: Engine, count: int) -> dict[str, float]:
+    """Output tokens over the whole time, with every request sent at once."""
+    timelines = _run(engine, _requests(engine, count, OFFLINE_TOKENS))
+    seconds = max(line.arrivals[-1][0] for line in timelines) - min(line.sent for line in timelines)
+    return {"tokens_per_second": count * OFFLINE_TOKENS / seconds, **_latencies(timelines)}

@@ -1,0 +1,112 @@
+"""`smidgen bench`: its flags, and its tables."""
+
+import argparse
+import json
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from smidgen.bench.shapes import SHAPES
+from smidgen.commands.flags import add_config_flags, config_overrides
+from smidgen.config import ModelConfig
+from smidgen.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+
+def positive_int(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
+    return int(text)
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser("bench", help="measure a model's speed", description="Measure a model's speed.")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("model", nargs="?", help="a hub id or a folder")
+    source.add_argument("--shape", choices=SHAPES, help="random GPTQ weights in the shape of this Llama 3")
+    parser.add_argument("--batch", type=positive_int, nargs="*", default=[1, 32], help="batch sizes (default: 1 32)")
+    parser.add_argument("--offline", type=positive_int, default=0, metavar="N", help="also send N requests at once")
+    parser.add_argument("--runs", type=positive_int, default=3, help="report the median of this many (default: 3)")
+    parser.add_argument("--server-start", action="store_true", help="time `smidgen serve`, cold and warm")
+    parser.add_argument("--transformers", action="store_true", help="time transformers at batch 1 too")
+    parser.add_argument("--kernels", action="store_true", help="time only a block's matmuls, beside Humming and cuBLAS")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    weights = parser.add_argument_group("random weights")
+    weights.add_argument("--bits", type=int, choices=(4, 8), help="default: 4")
+    weights.add_argument("--group-size", type=int, choices=(32, 64, 128, -1), help="default: 128")
+    weights.add_argument("--act-order", action="store_true", default=None)
+    weights.add_argument("--zero-points", action="store_true", default=None)
+    add_config_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    given = {key: getattr(args, key) for key in ("bits", "group_size", "act_order", "zero_points")}
+    scheme = {key: value for key, value in given.items() if value is not None}
+    if args.model and (scheme or args.kernels):
+        raise ConfigError("--kernels, --bits, --group-size, --act-order and --zero-points go with --shape")
+    if args.kernels and (scheme.keys() - {"bits"} or config_overrides(args)):
+        raise ConfigError("--kernels times symmetric groups of 128 in bfloat16, and takes only --shape and --bits")
+    report = _time_kernels(args, scheme.get("bits", 4)) if args.kernels else _time_model(args, scheme)
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        (_print_kernels if args.kernels else _print_model)(Console(highlight=False, markup=False), report)
+    return 0
+
+
+def _time_kernels(args: argparse.Namespace, bits: int) -> dict[str, Any]:
+    from smidgen.bench.matmuls import time_block  # late: `smidgen serve` should not wait for torch
+
+    return {"microseconds_per_block": time_block(SHAPES[args.shape], bits)}
+
+
+def _time_model(args: argparse.Namespace, scheme: dict[str, Any]) -> dict[str, Any]:
+    from smidgen.bench.random_checkpoint import Scheme, write_random_checkpoint
+    from smidgen.bench.report import measure
+
+    with tempfile.TemporaryDirectory(prefix="smidgen-bench-") as folder:
+        config = ModelConfig(model=args.model or folder, **config_overrides(args))
+        if args.shape:
+            log.info("Writing random weights to %s", folder)
+            write_random_checkpoint(Path(folder), SHAPES[args.shape], Scheme(**scheme))
+        return measure(config, args.batch, args.offline, args.runs, args.server_start, args.transformers)
+
+
+def _print_kernels(console: Console, report: dict[str, Any]) -> None:
+    times = report["microseconds_per_block"]
+    table = Table("rows", *map(str, times["smidgen"]), title="One block's four matmuls, µs")
+    for name, by_rows in times.items():
+        table.add_row(name, *(f"{time:.1f}" for time in by_rows.values()))
+    for name in list(times)[1:]:
+        table.add_row(
+            f"speed against {name}", *(f"{times[name][m] / ours:.2f}" for m, ours in times["smidgen"].items())
+        )
+    console.print(table)
+
+
+def _print_model(console: Console, report: dict[str, Any]) -> None:
+    model = report["model"]
+    console.print(f"{model['device']}, {model['dtype']}, quantization {model['quantization']}")
+    console.print(
+        f"Weights: {model['weight_bytes'] / 1e9:.2f} GB, {model['weight_bytes'] / model['disk_bytes']:.2f} times their "
+        f"size on disk. Memory reads at {report['read_bytes_per_second'] / 1e9:,.0f} GB/s."
+    )
+    names = {"engine_seconds": "engine", "cold_seconds": "server, cold", "warm_seconds": "server, warm"}
+    console.print("Start-up: " + "; ".join(f"{names[key]} {time:.1f} s" for key, time in report["startup"].items()))
+    table = Table("", "tokens/s", "first token, ms", "between tokens, ms", "of bandwidth")
+    rows = {f"batch {batch}": figures for batch, figures in report["decode"].items()}
+    if offline := report.get("offline"):
+        rows[f"offline, {offline['requests']}"] = offline
+    for name, figures in rows.items():
+        share = f"{figures['bandwidth_share']:.0%}" if "bandwidth_share" in figures else ""
+        latencies = f"{figures['first_token_ms']:,.1f}", f"{figures['inter_token_ms']:.2f}"
+        table.add_row(name, f"{figures['tokens_per_second']:,.1f}", *latencies, share)
+    for dtype, rate in report.get("transformers_tokens_per_second", {}).items():
+        table.add_row(f"transformers, {dtype}", f"{rate:,.1f}")
+    console.print(table)
