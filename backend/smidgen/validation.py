@@ -18,7 +18,7 @@ def unknown_name(kind: str, name: str, known: Collection[str]) -> str:
     """The message for a misspelt name: the nearest right one, or else all of them."""
     nearest = difflib.get_close_matches(name[:100].lower(), known, n=1)
     hint = f"did you mean {nearest[0]!r}?" if nearest else f"the known ones are {', '.join(known)}"
-    return f"unknown {kind} {reprlib.repr(name)}; {hint}"
+    return f"unknown {kind} {name[:100]!r}; {hint}"
 
 
 def _describe(schema: dict[str, Any]) -> str:

@@ -131,4 +131,5 @@ def test_calls_are_not_logged(server):
     assert server.post("/v2/models/tiny/generate", {"text_input": "a"}).is_success
     assert server.get("/v2/health/ready").is_success
     assert server.get("/v1/models/absent").status_code == 503
+    assert server.get("/v1/models/other").status_code == 404
     assert server.log == before

@@ -213,7 +213,7 @@ class Engine:
                 last_phase, last_time = self._last_progress
                 if phase != last_phase or time.monotonic() - last_time >= _PROGRESS_SECONDS:
                     self._last_progress = phase, time.monotonic()
-                    log.info("%s: %d of %d", phase, done, total)
+                    log.info("%s", f"{phase}: {done} of {total}" if total > 1 else phase)
             case Ready() | Stats():
                 with self._failure_lock:
                     if self.failure is None and isinstance(message, Ready):

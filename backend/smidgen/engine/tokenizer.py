@@ -44,8 +44,7 @@ class Tokenizer:
 
 def _configured_eos_ids(folder: Path) -> frozenset[int]:
     ids = []
-    generation_config = folder / "generation_config.json"
-    for path in [folder / "config.json"] + [generation_config] * generation_config.exists():
+    for path in [folder / "config.json", *folder.glob("generation_config.json")]:  # the second is optional
         value = read_json(path).get("eos_token_id")
         listed = [] if value is None else value if isinstance(value, list) else [value]
         if not all(isinstance(token_id, int) for token_id in listed):

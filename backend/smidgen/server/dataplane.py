@@ -1,6 +1,5 @@
 """The server's models and their state, as both transports see them."""
 
-import reprlib
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from importlib import metadata
@@ -32,9 +31,9 @@ class DataPlane(sdk.DataPlane):
         """The model, ready or not."""
         if name not in self.predictors and name not in self.failures:
             known = ", ".join(self.predictors)
-            raise NotFound(f"there is no model {reprlib.repr(name)}; this server has {known}")
+            raise NotFound(f"there is no model {name!r}; this server has {known}")
         if version not in ("", MODEL_VERSION):
-            raise NotFound(f"{name} has no version {reprlib.repr(version)}; its only one is {MODEL_VERSION}")
+            raise NotFound(f"{name} has no version {version!r}; its only one is {MODEL_VERSION}")
         if name in self.failures:
             raise NotReady(f"{name} cannot be served: {self.failures[name]}")
         return self.predictors[name]

@@ -5,11 +5,12 @@ import contextlib
 import logging
 import os
 import socket
+import warnings
 from collections.abc import AsyncIterator, Iterator
 
 import uvicorn
 
-from smidgen.errors import ConfigError
+from smidgen.errors import ConfigError, SmidgenError
 from smidgen.server import metrics, rest, sdk
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.grpc_service import grpc_server
@@ -52,8 +53,9 @@ def _http_server(dataplane: DataPlane) -> uvicorn.Server:
     server = sdk.RESTServer("kserve.model_server:app", dataplane, repository, http_port=0, grace_period=_CLOSE_SECONDS)
     logging.getLogger("kserve").setLevel(logging.WARNING)  # or it logs every call
     logging.getLogger("uvicorn").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", "ORJSONResponse is deprecated")  # KServe's choice, which no user can change
     server.create_application()
-    for error_type in (sdk.ModelNotFound, sdk.ModelNotReady, sdk.ServerNotReady):
+    for error_type in (SmidgenError, sdk.ModelNotReady, sdk.ServerNotReady):
         sdk.app.add_exception_handler(error_type, rest.error_response)  # KServe's log a traceback for each probe
     return _HttpServer(server.config)
 
