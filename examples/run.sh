@@ -5,8 +5,8 @@ cd "$(dirname "$0")/.."
 http_port=${HTTP_PORT:-8080}
 grpc_port=${GRPC_PORT:-8081}
 
-# The client runs in the background, and gives up once the server, which takes over this process, has gone.
-(
+# Gives up once the server, which takes over this script's process, has gone.
+ask() {
     python examples/stream.py --port "$grpc_port" &
     client=$!
     while kill -0 "$client" 2>/dev/null; do
@@ -17,6 +17,8 @@ grpc_port=${GRPC_PORT:-8081}
         echo "Still serving, until Ctrl-C. Try:"
         echo "  curl 127.0.0.1:$http_port/v2/models/smollm2/generate -d '{\"text_input\": \"Once upon a time\"}'"
     fi
-) &
+}
+
+(ask &) # detached, since the server would never reap it
 exec smidgen serve --model-repository model_repository --model-name smollm2 \
     --http-port "$http_port" --grpc-port "$grpc_port"
