@@ -109,7 +109,6 @@ def test_sampling_settings_as_clients_send_them():
         ({"top_p": 0}, "top_p must be a number (above 0 and at most 1), not 0"),
         ({"temperature": "nan"}, "temperature must be a number"),
         ({"temperature": 1e39}, "temperature must be a number (at least 0 and at most 1e+20)"),
-        ({"temperature": 1e-40}, "temperature must be 0 or at least 1e-20"),
         ({"repetition_penalty": 1e-40}, "repetition_penalty must be a number (at least 1e-06"),
         ({"max_tokens": True}, "max_tokens must be a whole number (at least 1), not True"),
         ({"max_tokens": 1.5}, "max_tokens must be a whole number"),

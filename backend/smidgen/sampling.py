@@ -11,9 +11,6 @@ from smidgen.validation import Settings
 
 MAX_LOGPROBS = 20
 
-# With the bounds on repetition_penalty, this keeps a penalized and scaled logit finite in float32.
-MIN_TEMPERATURE = 1e-20
-
 # vLLM's settings that we lack, each with the value at which it changes nothing.
 _UNSUPPORTED: dict[str, bool | int | None] = {
     "allowed_token_ids": None,
@@ -94,8 +91,6 @@ class SamplingParams(Settings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if 0 < self.temperature < MIN_TEMPERATURE:
-            raise InvalidRequest(f"temperature must be 0 or at least {MIN_TEMPERATURE}, not {self.temperature}")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest(f"min_tokens must be at most max_tokens ({self.max_tokens}), not {self.min_tokens}")
         return self

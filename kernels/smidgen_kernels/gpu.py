@@ -23,7 +23,7 @@ class Gpu:
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)
         return cls(card.major * 10 + card.minor, card.multi_processor_count, card.shared_memory_per_block_optin)
 
     @property
@@ -37,7 +37,7 @@ class Gpu:
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr):
+def await_inputs(CHAINED: tl.constexpr) -> None:
     """Let the next kernel start, then wait for the last. A chained kernel touches no activation before this."""
     if CHAINED:
         gdc_launch_dependents()
@@ -51,7 +51,7 @@ def arrival_counters(device: torch.device) -> torch.Tensor:
 
 
 @triton.jit
-def arrives_last(counter, parts):
+def arrives_last(counter: tl.tensor, parts: tl.tensor) -> tl.tensor:
     """True in the one program that stores its part last. It adds the parts in a fixed order, so runs repeat."""
     tl.debug_barrier()
     last = tl.atomic_add(counter, 1, sem="acq_rel") == parts - 1

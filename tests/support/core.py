@@ -1,6 +1,7 @@
 """The worker's loop in the test's own process, where its logits can be seen."""
 
 import itertools
+import random
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -73,3 +74,7 @@ class Core:
         """The logits after each token of the prompt."""
         answers = self.run([(prompt[: end + 1], {"max_tokens": 1}) for end in range(len(prompt))])
         return torch.stack([answer.logits[0] for answer in answers]).cpu()
+
+
+def prompt_of(length, seed=0):
+    return random.Random(seed).choices(range(253), k=length)

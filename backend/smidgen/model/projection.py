@@ -31,7 +31,7 @@ class Projection:
 
     def __init__(self, ops: Ops, modules: Sequence[Module], gated: bool = False, after_norm: bool = False) -> None:
         target, inputs = ops.target, modules[0].weight.shape[1]
-        parts = [module.weight.sorted_by_group() for module in modules]
+        parts: list[tuple[Weight, torch.Tensor | None]] = [module.weight.sorted_by_group() for module in modules]
         if all(_same_order(order, parts[0][1]) for _, order in parts) and (fused := concat([w for w, _ in parts])):
             parts = [(fused, parts[0][1])]
         orders = [None if order is None else target.ints(order) for _, order in parts]

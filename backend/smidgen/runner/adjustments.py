@@ -8,8 +8,6 @@ import torch
 from smidgen.runner.transfer import float_bits, upload
 from smidgen.step import Admission
 
-LARGEST_LOGIT = 1e37
-
 
 @dataclass(frozen=True)
 class _Adjustment:
@@ -59,8 +57,7 @@ class Adjustments:
             repetition, presence, frequency = bits.view(torch.float32).view(-1, 3).split(1, 1)
             seen, chosen = self._seen[seen_rows], logits[indexes]
             repeated = torch.where(chosen > 0, chosen / repetition, chosen * repetition)
-            # An extreme penalty must not turn a number into an infinity, which would fail the request.
-            chosen = torch.where((seen > 0) & chosen.isfinite(), repeated.clamp_(-LARGEST_LOGIT, LARGEST_LOGIT), chosen)
+            chosen = torch.where(seen > 0, repeated, chosen)
             logits[indexes] = chosen.sub_(presence * (seen > 1)).sub_(frequency * (seen >> 1))
 
     def count(self, tokens: torch.Tensor, rows: list[int]) -> None:

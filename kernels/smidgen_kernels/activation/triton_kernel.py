@@ -8,7 +8,7 @@ BLOCK = 1024
 
 
 @triton.jit
-def _silu_gate(GATE_UP, Y, width, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def _silu_gate(GATE_UP: tl.tensor, Y: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:
     await_inputs(CHAINED)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(GATE_UP + 2 * row * width + column, column < width).to(tl.float32)

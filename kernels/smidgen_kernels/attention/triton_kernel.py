@@ -13,9 +13,23 @@ from smidgen_kernels.paging import PagedBatch
 
 @triton.jit
 def _attend(
-    total, peak, mass, q, KEYS, VALUES, pages, start, end, positions, kv_heads, scale,
-    HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_N: tl.constexpr, MASKED: tl.constexpr,
-):  # fmt: skip
+    total: tl.tensor,
+    peak: tl.tensor,
+    mass: tl.tensor,
+    q: tl.tensor,
+    KEYS: tl.tensor,
+    VALUES: tl.tensor,
+    pages: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    positions: tl.tensor,
+    kv_heads: tl.tensor,
+    scale: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
     """Fold keys start to end into a running softmax in base 2. Each query must see a key of the first block."""
     d = tl.arange(0, q.shape[1])[None, :]
     for first in tl.range(start, end, BLOCK_N):
@@ -38,18 +52,36 @@ def _attend(
 
 
 @triton.jit
-def _nothing_seen(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr):
+def _nothing_seen(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr) -> tuple[tl.tensor, ...]:
     total, mass = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     return total, mass + float("-inf"), mass
 
 
 @triton.jit(do_not_specialize=["kv_heads", "group", "table_width", "min_part"])
 def _attend_singles(
-    Q, KEYS, VALUES, OUT, POSITIONS, ROWS, PAGE_TABLE, PARTS, PART_WEIGHTS, ARRIVALS,
-    kv_heads, group, table_width, min_part, scale,
-    HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, MAX_SPLIT: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
+    Q: tl.tensor,
+    KEYS: tl.tensor,
+    VALUES: tl.tensor,
+    OUT: tl.tensor,
+    POSITIONS: tl.tensor,
+    ROWS: tl.tensor,
+    PAGE_TABLE: tl.tensor,
+    PARTS: tl.tensor,
+    PART_WEIGHTS: tl.tensor,
+    ARRIVALS: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    table_width: tl.tensor,
+    min_part: tl.tensor,
+    scale: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    MAX_SPLIT: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
     kv_head, first_member = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads * BLOCK_M
     token, part, split = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     length = tl.load(POSITIONS + token) + 1
@@ -92,17 +124,33 @@ def _attend_singles(
 
 
 @triton.jit
-def _first_tile(CHUNK_STARTS, chunk, group, BLOCK_M: tl.constexpr):
+def _first_tile(CHUNK_STARTS: tl.tensor, chunk: tl.tensor, group: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
     """Leaves every chunk enough tiles, with no table of them to build."""
     return (tl.load(CHUNK_STARTS + chunk) - tl.load(CHUNK_STARTS)) * group // BLOCK_M + chunk
 
 
 @triton.jit(do_not_specialize=["chunks", "kv_heads", "group", "table_width"])
 def _attend_chunks(
-    Q, KEYS, VALUES, OUT, POSITIONS, ROWS, PAGE_TABLE, CHUNK_STARTS, chunks, kv_heads, group, table_width, scale,
-    HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    BLOCK_D: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
+    Q: tl.tensor,
+    KEYS: tl.tensor,
+    VALUES: tl.tensor,
+    OUT: tl.tensor,
+    POSITIONS: tl.tensor,
+    ROWS: tl.tensor,
+    PAGE_TABLE: tl.tensor,
+    CHUNK_STARTS: tl.tensor,
+    chunks: tl.tensor,
+    kv_heads: tl.tensor,
+    group: tl.tensor,
+    table_width: tl.tensor,
+    scale: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
     # The last tiles see the most keys, so they start first.
     kv_head, tile = tl.program_id(0) % kv_heads, (tl.num_programs(0) - 1 - tl.program_id(0)) // kv_heads
     chunk, beyond = 0, chunks

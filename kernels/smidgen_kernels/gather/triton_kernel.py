@@ -8,7 +8,15 @@ BLOCK = 2048
 
 
 @triton.jit(do_not_specialize=["inputs", "outputs"])
-def _gather_columns(X, ORDER, Y, inputs, outputs, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def _gather_columns(
+    X: tl.tensor,
+    ORDER: tl.tensor,
+    Y: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     source = tl.load(ORDER + column, column < outputs, 0)
     await_inputs(CHAINED)

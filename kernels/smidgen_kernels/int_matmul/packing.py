@@ -83,24 +83,29 @@ def _expansion_ptx(shift: int, bits: int, bfloat16: bool, scaled: bool) -> str:
 
 
 @triton.jit
-def _halves(group_words, DTYPE: tl.constexpr):
+def _halves(group_words: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, ...]:
     return group_words.to(tl.int16).to(DTYPE, bitcast=True), (group_words >> 16).to(tl.int16).to(DTYPE, bitcast=True)
 
 
 @triton.jit
-def scales_of(group_words, DTYPE: tl.constexpr):
+def scales_of(group_words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return _halves(group_words, DTYPE)[1]
 
 
 @triton.jit
 def _field(
-    words, group_words, SHIFT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr, SCALED: tl.constexpr,
+    words: tl.tensor,
+    group_words: tl.tensor,
+    SHIFT: tl.constexpr,
+    BITS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    SCALED: tl.constexpr,
     PTX: tl.constexpr,
-):  # fmt: skip
+) -> tl.tensor:
     addend, scale = _halves(tl.broadcast_to(group_words[:, None], words.shape), DTYPE)
     if PTX:
         weights = tl.inline_asm_elementwise(
-            _expansion_ptx(SHIFT, BITS, DTYPE == tl.bfloat16, SCALED),
+            _expansion_ptx(SHIFT, BITS, scale.dtype == tl.bfloat16, SCALED),
             "=r,r,r,r",
             [words, addend, scale],
             scale.dtype,
@@ -109,19 +114,27 @@ def _field(
         )
     else:  # the same for Triton's interpreter
         codes = ((words >> SHIFT) & ((1 << BITS) - 1)).to(tl.float32)
-        weights = (codes + expansion_offset(BITS, DTYPE == tl.bfloat16) + addend.to(tl.float32)).to(DTYPE)
+        weights = (codes + expansion_offset(BITS, scale.dtype == tl.bfloat16) + addend.to(tl.float32)).to(DTYPE)
         if SCALED:
             weights *= scale
     return weights
 
 
 @triton.jit
-def side_by_side(a, b):
+def side_by_side(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.reshape(tl.permute(tl.join(a, b), (0, 2, 1)), (a.shape[0], 2 * a.shape[1]))
 
 
 @triton.jit
-def expand(words, lower, upper, BITS: tl.constexpr, DTYPE: tl.constexpr, SCALED: tl.constexpr, PTX: tl.constexpr):
+def expand(
+    words: tl.tensor,
+    lower: tl.tensor,
+    upper: tl.tensor,
+    BITS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    SCALED: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
     """One tile's code - zero, times the scale if SCALED. `lower` and `upper` are the group words of 32 inputs each."""
     first = _field(words, lower, 0, BITS, DTYPE, SCALED, PTX)
     second = _field(words, upper, 8, BITS, DTYPE, SCALED, PTX)

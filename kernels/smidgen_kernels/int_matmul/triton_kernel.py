@@ -13,7 +13,7 @@ from smidgen_kernels.int_matmul.tiles import Tile, choose
 
 
 @triton.jit
-def _prefetch(start, count, LINES: tl.constexpr):
+def _prefetch(start: tl.tensor, count: tl.tensor, LINES: tl.constexpr) -> None:
     """Ask L2 for the first `count` int16 at `start`, one line of 128 bytes to a thread."""
     for first in range(0, count, LINES * 64):
         line = start + tl.minimum(first + tl.arange(0, LINES) * 64, count - 1)
@@ -21,7 +21,15 @@ def _prefetch(start, count, LINES: tl.constexpr):
 
 
 @triton.jit
-def _store(Y, product, m, rows, first_output, width, gated):
+def _store(
+    Y: tl.tensor,
+    product: tl.tensor,
+    m: tl.tensor,
+    rows: tl.tensor,
+    first_output: tl.tensor,
+    width: tl.tensor,
+    gated: tl.tensor,
+) -> None:
     BLOCK_N: tl.constexpr = product.shape[0]
     if gated:
         gate, up = tl.split(tl.permute(tl.reshape(product, (BLOCK_N // 16, 2, 8, m.shape[0])), (0, 2, 3, 1)))
@@ -35,8 +43,15 @@ def _store(Y, product, m, rows, first_output, width, gated):
 
 @triton.jit
 def _activations(
-    X, first_row, rows, first_input, inputs, BLOCK_M: tl.constexpr, DEPTH: tl.constexpr, TMA: tl.constexpr
-):
+    X: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    first_input: tl.tensor,
+    inputs: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
     if TMA:
         x = X.load([first_row, first_input]).T
     else:
@@ -47,9 +62,18 @@ def _activations(
 
 @triton.jit
 def _weights(
-    codes, groups, padded_outputs, step, TILE: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr,
-    GROUP: tl.constexpr, DTYPE: tl.constexpr, SCALED: tl.constexpr, PTX: tl.constexpr,
-):  # fmt: skip
+    codes: tl.tensor,
+    groups: tl.tensor,
+    padded_outputs: tl.tensor,
+    step: tl.tensor,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DTYPE: tl.constexpr,
+    SCALED: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
     """A step's first or second stored tile. Loads of one group word are written alike, so the compiler merges them."""
     groups += step * DEPTH // GROUP * padded_outputs
     lower = tl.load(groups + 64 * TILE // GROUP * padded_outputs)
@@ -59,11 +83,31 @@ def _weights(
 
 @triton.jit(do_not_specialize=["rows", "steps", "gated", "prefetch"])
 def _int_matmul(
-    X, CODES, GROUPS, Y, PARTS, ARRIVALS, rows, inputs, width, padded_outputs, steps, gated, prefetch,
-    BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, DEPTH: tl.constexpr,
-    STAGES: tl.constexpr, MAX_SPLIT: tl.constexpr, MODE: tl.constexpr, TMA: tl.constexpr, PTX: tl.constexpr,
+    X: tl.tensor,
+    CODES: tl.tensor,
+    GROUPS: tl.tensor,
+    Y: tl.tensor,
+    PARTS: tl.tensor,
+    ARRIVALS: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    width: tl.tensor,
+    padded_outputs: tl.tensor,
+    steps: tl.tensor,
+    gated: tl.tensor,
+    prefetch: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
+    MAX_SPLIT: tl.constexpr,
+    MODE: tl.constexpr,
+    TMA: tl.constexpr,
+    PTX: tl.constexpr,
     CHAINED: tl.constexpr,
-):  # fmt: skip
+) -> None:
     DTYPE: tl.constexpr = Y.dtype.element_ty
     STEP_WORDS: tl.constexpr = 4 * BITS * DEPTH  # in one strip of 64 outputs
     first_row, first_output = tl.program_id(0) * BLOCK_M, tl.program_id(1) * BLOCK_N

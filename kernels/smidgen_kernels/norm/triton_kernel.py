@@ -7,8 +7,17 @@ from smidgen_kernels.gpu import Gpu, await_inputs, power_of_two
 
 @triton.jit
 def _add_rms_norm(
-    X, RESIDUAL, WEIGHT, ORDER, NORMED, TOTAL, width, eps, BLOCK: tl.constexpr, CHAINED: tl.constexpr
-):  # fmt: skip
+    X: tl.tensor,
+    RESIDUAL: tl.tensor,
+    WEIGHT: tl.tensor,
+    ORDER: tl.tensor,
+    NORMED: tl.tensor,
+    TOTAL: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
     column = tl.arange(0, BLOCK)
     live, at = column < width, tl.program_id(0) * width + column
     weight = tl.load(WEIGHT + column, live)

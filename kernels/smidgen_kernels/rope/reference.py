@@ -4,7 +4,7 @@ from smidgen_kernels.paging import PagedBatch
 
 
 def rope_and_store(qkv: torch.Tensor, rotation: torch.Tensor, cache: torch.Tensor, batch: PagedBatch) -> torch.Tensor:
-    """The rotated queries, [tokens, heads, head size]. `rotation` is float32 [positions, 2 (cos, sin), head size / 2]."""
+    """The rotated queries, [tokens, heads, head size]. `rotation` is [positions, 2 (cos, sin), head size / 2]."""
     kv_heads, head_size = cache.shape[3:]
     heads = qkv.unflatten(1, (-1, head_size))
     cos, sin = rotation[batch.positions].split(1, 1)

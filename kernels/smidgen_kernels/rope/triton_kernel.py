@@ -10,10 +10,23 @@ HEADS_PER_PROGRAM = 16
 
 @triton.jit(do_not_specialize=["heads", "kv_heads", "table_width"])
 def _rope_and_store(
-    QKV, ROTATION, QUERIES, KEYS, VALUES, POSITIONS, ROWS, PAGE_TABLE, heads, kv_heads, table_width,
-    HEAD_SIZE: tl.constexpr, PAGE_SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
+    QKV: tl.tensor,
+    ROTATION: tl.tensor,
+    QUERIES: tl.tensor,
+    KEYS: tl.tensor,
+    VALUES: tl.tensor,
+    POSITIONS: tl.tensor,
+    ROWS: tl.tensor,
+    PAGE_TABLE: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
+    table_width: tl.tensor,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     CHAINED: tl.constexpr,
-):  # fmt: skip
+) -> None:
     HALF: tl.constexpr = HEAD_SIZE // 2
     token = tl.program_id(0).to(tl.int64)
     head, d = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]

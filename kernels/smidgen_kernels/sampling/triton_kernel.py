@@ -18,14 +18,14 @@ INVALID_TOKEN = tl.constexpr(reference.INVALID_TOKEN)
 
 
 @triton.jit
-def _mix(x):
+def _mix(x: tl.tensor) -> tl.tensor:
     x = (x ^ x >> 16) * 0x7FEB352D
     x = (x ^ x >> 15) * 0x846CA68B
     return x ^ x >> 16
 
 
 @triton.jit
-def _log(x):
+def _log(x: tl.tensor) -> tl.tensor:
     """The hardware's logarithm: tl.log takes over 30 instructions, which would double the time of a draw."""
     if PTX:
         log2 = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
@@ -35,7 +35,7 @@ def _log(x):
 
 
 @triton.jit
-def _gumbel(token, key_low, key_high):
+def _gumbel(token: tl.tensor, key_low: tl.tensor, key_high: tl.tensor) -> tl.tensor:
     uniform = (_mix(_mix(token.to(tl.uint32) + key_low) ^ key_high).to(tl.float32) + 0.5) * 2.0**-32
     # Small values win the draw, and 1 - uniform would round them away. The series keeps them.
     series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3)))
@@ -43,19 +43,21 @@ def _gumbel(token, key_low, key_high):
 
 
 @triton.jit
-def _block(row, first, vocab, BLOCK: tl.constexpr):
+def _block(row: tl.tensor, first: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, ...]:
     token = first + tl.arange(0, BLOCK)
     return token, tl.load(row + token, token < vocab, -INFINITY)
 
 
 @triton.jit
-def _best_token(scores, tokens):
+def _best_token(scores: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
     best = tl.max(scores)
     return best, tl.min(tl.where(scores == best, tokens, 0x7FFFFFFF))
 
 
 @triton.jit
-def _kth_largest(row, vocab, k, low, high, BLOCK: tl.constexpr):
+def _kth_largest(
+    row: tl.tensor, vocab: tl.tensor, k: tl.tensor, low: tl.tensor, high: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
     """Both bounds move to logits that occur, so ties end the search."""
     while low < high:
         pivot = low * 0.5 + high * 0.5
@@ -74,7 +76,18 @@ def _kth_largest(row, vocab, k, low, high, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _sample(LOGITS, TEMPERATURE, TOP_K, TOP_P, MIN_P, KEY_LOW, KEY_HIGH, TOKENS, vocab, BLOCK: tl.constexpr):
+def _sample(
+    LOGITS: tl.tensor,
+    TEMPERATURE: tl.tensor,
+    TOP_K: tl.tensor,
+    TOP_P: tl.tensor,
+    MIN_P: tl.tensor,
+    KEY_LOW: tl.tensor,
+    KEY_HIGH: tl.tensor,
+    TOKENS: tl.tensor,
+    vocab: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
     index = tl.program_id(0)
     row = LOGITS + index.to(tl.int64) * vocab
     temperature, top_k = tl.load(TEMPERATURE + index), tl.load(TOP_K + index)

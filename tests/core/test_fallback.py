@@ -1,0 +1,52 @@
+"""A kernel that fails its self-test gives way to its reference, and the log says why."""
+
+import pytest
+import torch
+
+from smidgen_kernels.int_matmul import cpu_kernel
+from support.core import Core, prompt_of
+from support.models import LIMITS, relative_error, write_gptq_llama
+
+PROMPT = prompt_of(8)
+
+
+def raises(*arguments, **options):
+    raise RuntimeError("no compiler")
+
+
+def wrong_in_one_row(kernel):
+    def run(*arguments, **options):
+        result = kernel(*arguments, **options)
+        result[-1] *= 1.1
+        return result
+
+    return run
+
+
+def assert_falls_back(folder, operation, cause, caplog, **config):
+    expected = write_gptq_llama(folder)(torch.tensor([PROMPT])).logits[0]
+    core = Core(folder, **config)
+    assert core.ready.kernels[operation] == "torch"
+    assert cause in core.ready.fallbacks[0]
+    assert core.ready.fallbacks[0] in caplog.text
+    assert relative_error(core.prompt_logits(PROMPT), expected) < LIMITS[core.ready.dtype]
+    assert core.generate(PROMPT).ending == "length"
+
+
+@pytest.mark.parametrize(
+    ("broken", "cause"),
+    [(raises, "RuntimeError: no compiler"), (wrong_in_one_row(cpu_kernel.int_matmul), "Mismatch: relative error 0.")],
+)
+def test_on_the_cpu(tmp_path, monkeypatch, caplog, broken, cause):
+    monkeypatch.setattr(cpu_kernel, "int_matmul", broken)
+    assert_falls_back(tmp_path, "int_matmul", cause, caplog)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("operation", "function"), [("int_matmul", "int_matmul"), ("attention", "attention"), ("rope", "rope_and_store")]
+)
+def test_on_the_gpu(tmp_path, monkeypatch, caplog, operation, function):
+    module = pytest.importorskip(f"smidgen_kernels.{operation}.triton_kernel")
+    monkeypatch.setattr(module, function, wrong_in_one_row(getattr(module, function)))
+    assert_falls_back(tmp_path, operation, "Mismatch", caplog, device="cuda", dtype="float16")

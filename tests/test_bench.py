@@ -1,0 +1,35 @@
+"""That the benchmark runs and reports. What it measures is not judged here."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from smidgen.commands.main import main
+
+
+@pytest.mark.slow
+def test_random_weights_as_json():
+    flags = "--shape tiny --act-order --zero-points --batch 1 2 --offline 3 --runs 1 --device cpu --json"
+    run = subprocess.run([sys.executable, "-m", "smidgen", "bench", *flags.split()], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout)
+    assert (report["model"]["quantization"], report["model"]["fallbacks"]) == ("gptq", [])
+    assert report["model"]["weight_bytes"] <= 1.1 * report["model"]["disk_bytes"]
+    assert report["logprob_gap"] < 1e-4
+    assert report["offline"]["requests"] == 3
+    assert report["decode"]["2"].keys() >= {"tokens_per_second", "first_token_ms", "inter_token_ms", "bandwidth_share"}
+
+
+@pytest.mark.slow
+def test_a_checkpoint_beside_transformers(tiny_llama, capsys):
+    flags = "--batch 1 --runs 1 --device cpu --server-start --transformers"
+    assert main(["bench", str(tiny_llama), *flags.split()]) == 0
+    printed = capsys.readouterr().out
+    assert all(label in printed for label in ("server, cold", "server, warm", "batch 1", "bfloat16"))
+
+
+def test_flags_for_random_weights_are_not_ignored_on_a_checkpoint(tiny_llama, capsys):
+    assert main(["bench", str(tiny_llama), "--bits", "8"]) == 1
+    assert "go with --shape" in capsys.readouterr().err
