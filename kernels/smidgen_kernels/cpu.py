@@ -8,6 +8,7 @@ import torch
 
 # Reordered sums are what lets loops vectorize. NaN and infinity keep their meaning.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "cache": True, "nogil": True, "error_model": "numpy"}
+serial: Callable[[Any], Any] = numba.njit(**_OPTIONS)
 inlined: Callable[[Any], Any] = numba.njit(inline="always", **_OPTIONS)
 parallel: Callable[[Any], Any] = numba.njit(parallel=True, **_OPTIONS)
 

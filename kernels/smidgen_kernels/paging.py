@@ -19,6 +19,6 @@ class PagedBatch:
 
     @cached_property
     def slots(self) -> torch.Tensor:
-        """Each token's place among a cache's pages * page size. For the references; kernels work it out."""
+        """Each token's place among a cache's pages * page size."""
         pages = self.page_table[self.rows, self.positions // self.page_size]
         return pages.long() * self.page_size + self.positions % self.page_size

@@ -1,13 +1,13 @@
 """The operations of a decoder layer that have no weight matrix, with the cases that test them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 import torch
 
-from smidgen.ops.selection import Operation, kernel_module, numba_kernel, triton_function
+from smidgen.ops.selection import Operation, Run, numba_function, triton_function
 from smidgen.ops.target import Target
 from smidgen_kernels.activation.reference import silu_gate
 from smidgen_kernels.attention.reference import attention
@@ -79,20 +79,16 @@ def _gather_cases(target: Target, shape: LayerShape) -> Cases:
     yield target.random(3, shape.hidden), _shuffled(target, shape.hidden).repeat(2)[1:].clone()
 
 
-NORM = Operation("norm", lambda *_: add_rms_norm, (triton_function("norm", "add_rms_norm"),), _norm_cases)
-ROPE = Operation(
-    "rope", lambda *_: rope_and_store, (triton_function("rope", "rope_and_store"),), _rope_cases, writes_argument=2
-)
-ATTENTION = Operation(
-    "attention",
-    lambda *_: attention,
-    (
-        triton_function("attention", "attention"),
-        numba_kernel(lambda *_: kernel_module("attention.cpu_kernel").attention),
-    ),
-    _attention_cases,
-)
-ACTIVATION = Operation(
-    "activation", lambda *_: silu_gate, (triton_function("activation", "silu_gate"),), _activation_cases
-)
-GATHER = Operation("gather", lambda *_: gather_columns, (triton_function("gather", "gather_columns"),), _gather_cases)
+def _operation(name: str, reference: Run, cases: Callable[..., Cases], on_cpu: bool, **options: Any) -> Operation[Any]:
+    """Its kernels lie in the package of that name, in functions that are named as the reference is."""
+    kinds = (triton_function, numba_function) if on_cpu else (triton_function,)
+    return Operation(
+        name, lambda *_: reference, tuple(kind(name, reference.__name__) for kind in kinds), cases, **options
+    )
+
+
+NORM = _operation("norm", add_rms_norm, _norm_cases, on_cpu=True)
+ROPE = _operation("rope", rope_and_store, _rope_cases, on_cpu=True, writes_argument=2)
+ATTENTION = _operation("attention", attention, _attention_cases, on_cpu=True)
+ACTIVATION = _operation("activation", silu_gate, _activation_cases, on_cpu=False)
+GATHER = _operation("gather", gather_columns, _gather_cases, on_cpu=False)

@@ -71,6 +71,11 @@ def numba_kernel(prepare: Callable[[Target, Problem], Run]) -> Kernel[Problem]:
     return Kernel("numba", "cpu", why_not, prepare_threads_too)
 
 
+def numba_function(package: str, function: str) -> Kernel[Any]:
+    """A CPU kernel that takes its reference's arguments."""
+    return numba_kernel(lambda *_: getattr(kernel_module(f"{package}.cpu_kernel"), function))
+
+
 class Mismatch(Exception):
     pass
 

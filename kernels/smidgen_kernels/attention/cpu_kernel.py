@@ -14,22 +14,26 @@ from smidgen_kernels.paging import PagedBatch
 @parallel
 def _attend_singles(queries: Any, cache: Any, positions: Any, rows: Any, page_table: Any, out: Any) -> None:
     _, heads, head_size = queries.shape
-    page_size, group = cache.shape[2], heads // cache.shape[3]
+    page_size, group, scale = cache.shape[2], heads // cache.shape[3], np.float32(head_size**-0.5)
     for task in numba.prange(len(queries) * heads):
         token, head = np.int64(task) // heads, np.int64(task) % heads
-        pages, kv_head = page_table[rows[token]], head // group
-        scores = np.empty(positions[token] + 1, np.float32)
-        for key in range(len(scores)):
-            page, score = pages[key // page_size], np.float32(0)
-            for d in range(head_size):
-                score += queries[token, head, d] * cache[0, page, key % page_size, kv_head, d]
-            scores[key] = score * head_size**-0.5
+        row, kv_head, length = rows[token], np.uint64(head // group), positions[token] + 1
+        scores = np.empty(length, np.float32)
+        for first in range(0, length, page_size):
+            page = np.uint64(page_table[row, first // page_size])
+            for place in range(min(page_size, length - first)):
+                score = np.float32(0)
+                for d in range(head_size):
+                    score += queries[token, head, d] * cache[0, page, place, kv_head, d]
+                scores[first + place] = score * scale
         peak, mass, total = scores.max(), np.float32(0), np.zeros(head_size, np.float32)
-        for key in range(len(scores)):
-            page, weight = pages[key // page_size], np.exp(scores[key] - peak)
-            mass += weight
-            for d in range(head_size):
-                total[d] += weight * cache[1, page, key % page_size, kv_head, d]
+        for first in range(0, length, page_size):
+            page = np.uint64(page_table[row, first // page_size])
+            for place in range(min(page_size, length - first)):
+                weight = np.exp(scores[first + place] - peak)
+                mass += weight
+                for d in range(head_size):
+                    total[d] += weight * cache[1, page, place, kv_head, d]
         for d in range(head_size):
             out[token, head, d] = total[d] / mass
 
