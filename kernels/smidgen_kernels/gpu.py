@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+PTX = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no inline assembly
 MAX_SPLIT_TILES = 1 << 14
 
 
@@ -33,7 +33,7 @@ class Gpu:
     @property
     def chaining(self) -> dict[str, Any]:
         """Launch arguments that let a kernel start while the one before it ends (programmatic dependent launch)."""
-        return {"CHAINED": True, "launch_pdl": True} if self.is_hopper and not INTERPRETED else {"CHAINED": False}
+        return {"CHAINED": True, "launch_pdl": True} if self.is_hopper and PTX.value else {"CHAINED": False}
 
 
 @triton.jit

@@ -43,8 +43,20 @@ def test_on_the_cpu(tmp_path, monkeypatch, caplog, broken, cause):
 
 
 @pytest.mark.gpu
+def test_triton_stands_behind_gluon(tmp_path, monkeypatch):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr("smidgen_kernels.int_matmul.gluon_kernel.int_matmul", raises)
+    write_gptq_llama(tmp_path)
+    ready = Core(tmp_path, "cuda", dtype="float16").ready
+    assert ready.kernels["int_matmul"] == "triton"
+    assert ready.fallbacks[0].startswith("gluon int_matmul")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("operation", "function"), [("int_matmul", "int_matmul"), ("attention", "attention"), ("rope", "rope_and_store")]
+    ("operation", "function"),
+    [("int_matmul", "int_matmul_with"), ("attention", "attention"), ("rope", "rope_and_store")],
 )
 def test_on_the_gpu(tmp_path, monkeypatch, caplog, operation, function):
     module = pytest.importorskip(f"smidgen_kernels.{operation}.triton_kernel")

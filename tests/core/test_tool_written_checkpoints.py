@@ -47,7 +47,10 @@ def test_on_the_triton_kernels(name, dtype):
     expected = load_file(TOOL_WRITTEN / name / "expected.safetensors")
     core = Core(TOOL_WRITTEN / name, "cuda", dtype=dtype)
     assert core.ready.fallbacks == []
-    assert {kernel for operation, kernel in core.ready.kernels.items() if operation != "dense_matmul"} == {"triton"}
+    assert {kernel for operation, kernel in core.ready.kernels.items() if operation != "dense_matmul"} <= {
+        "triton",
+        "gluon",
+    }
     error = relative_error(core.prompt_logits(expected["input_ids"].tolist()), expected["logits"])
     print(f"{name} {dtype}: relative error {error:.2g}")
     assert error < LIMITS[dtype]

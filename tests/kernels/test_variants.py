@@ -1,5 +1,6 @@
 """Every kernel variant against its reference: on a GPU, and without one in Triton's interpreter."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -9,8 +10,10 @@ import torch
 
 pytest.importorskip("triton")
 
+from smidgen.ops.layer import ATTENTION
 from smidgen_kernels.gpu import Gpu
-from support.variants import CARDS, DTYPES, target_for, variants
+from smidgen_kernels.int_matmul.tiles import tiles_for
+from support.variants import CARDS, DTYPES, MatmulVariant, OperationVariant, target_for, variants
 
 
 @pytest.mark.gpu
@@ -24,18 +27,26 @@ def test_on_the_gpu(card, variant, dtype):
     variant.check(target_for(card, dtype, "cuda"))
 
 
+def interpretable():
+    """The interpreter has no Gluon and no bfloat16, and is slow: each tile and each packing comes once."""
+    packings = itertools.cycle(itertools.product((4, 8), (128, 32, 64)))
+    for card in ("h100", "a10g"):
+        yield from ((card, MatmulVariant(tile, *next(packings))) for tile in tiles_for(CARDS[card]))
+    for variant in variants("h100"):
+        if isinstance(variant, OperationVariant) and (variant.operation is not ATTENTION or variant.label == "d96"):
+            yield "h100", variant
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("card", ["h100", "a10g"])
-def test_in_the_interpreter(card):
-    """The interpreter must be chosen before Triton is imported, and has no bfloat16 arithmetic."""
+def test_in_the_interpreter():
+    """In a process of its own, because the interpreter must be chosen before Triton is imported."""
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    run = subprocess.run([sys.executable, __file__, card], env=environment, capture_output=True, text=True)
+    run = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
-    assert len(run.stdout.splitlines()) == len(variants(card))
+    assert run.stdout.split() == [str(variant) for _, variant in interpretable()]
 
 
 if __name__ == "__main__":
-    for each in variants(sys.argv[1]):
-        if sys.argv[1] == "h100" or str(each).startswith(("matmul", "attention")):  # the others do not vary by card
-            each.check(target_for(sys.argv[1], "float16", "cpu"))
+    for name, each in interpretable():
+        each.check(target_for(name, "float16", "cpu"))
         print(each, flush=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -31,10 +32,16 @@ WIDTHS = (100, 576, 2048, 4096, 5120, 16384)
 def random_matrix(target, outputs, inputs, bits, group_size):
     torch.manual_seed(0)
     groups = (outputs, -(-inputs // group_size))
-    codes = torch.randint(256, (outputs, -(-inputs * bits // 8)), dtype=torch.uint8)
-    scales = ((0.5 + torch.rand(groups)) * 0.1 / 2**bits).half()
-    zeros = torch.randint(2**bits, groups, dtype=torch.uint8)
-    return IntMatrix(*(tensor.to(target.device) for tensor in (codes, scales, zeros)), inputs, bits, group_size)
+    with target.device:
+        codes = torch.randint(256, (outputs, -(-inputs * bits // 8)), dtype=torch.uint8)
+        scales = ((0.5 + torch.rand(groups)) * 0.1 / 2**bits).half()
+        zeros = torch.randint(2**bits, groups, dtype=torch.uint8)
+    return IntMatrix(codes, scales, zeros, inputs, bits, group_size)
+
+
+def check_matmul(x, matrix, result, gated):
+    expected = int_matmul(x.float(), matrix)
+    compare(result, (silu_gate(expected) if gated else expected).to(x.dtype))
 
 
 @dataclass(frozen=True)
@@ -56,9 +63,27 @@ class MatmulVariant:
         if target.device.type == "cuda":  # enough programs to share processors, where races show
             cases += [(3 * full, 8192, 4096, 1, False), (full, 4096, 4096, split, True)]
         for case in cases:
-            x, matrix, result = self.launch(target, *case)
-            expected = int_matmul(x.float(), matrix)
-            compare(result, (silu_gate(expected) if case[-1] else expected).to(target.dtype))
+            check_matmul(*self.launch(target, *case), gated=case[-1])
+
+
+@dataclass(frozen=True)
+class GluonVariant:
+    bits: int
+    group_size: int
+    gated: bool
+
+    def __str__(self):
+        return f"gluon-{self.bits}b-g{self.group_size}{'-gated' * self.gated}"
+
+    def launch(self, target, rows=1, outputs=64, inputs=128):
+        from smidgen_kernels.int_matmul.gluon_kernel import tall_int_matmul
+
+        matrix, x = random_matrix(target, outputs, inputs, self.bits, self.group_size), target.random(rows, inputs)
+        return x, matrix, tall_int_matmul(x, pack(matrix, target.dtype, self.gated), target.gpu)
+
+    def check(self, target):
+        for case in [(1, 180, 1003), (259, 200, 64), (2500, 8192, 4096 + 128)]:
+            check_matmul(*self.launch(target, *case), self.gated)
 
 
 @dataclass(frozen=True)
@@ -84,6 +109,7 @@ class OperationVariant:
 def variants(card):
     shape = partial(replace, SHAPE)
     return [
+        *(GluonVariant(*each) for each in product((4, 8), (32, 64, 128), (False, True)) if CARDS[card].is_hopper),
         *(
             MatmulVariant(tile, bits, size)
             for tile in tiles_for(CARDS[card])

@@ -96,6 +96,7 @@ def write_random_checkpoint(folder: Path, shape: Shape, scheme: Scheme) -> None:
     _write_tokenizer(folder, shape.vocab_size)
     config = {
         "model_type": "llama",
+        "transformers_version": "5.0.0",  # without one, transformers warns about the tokenizer
         "dtype": "bfloat16",
         "vocab_size": shape.vocab_size,
         "eos_token_id": shape.vocab_size - 1,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from smidgen.ops.selection import Operation, Run, numba_function, triton_function
+from smidgen.ops.selection import Operation, Run, kernel_module, numba_function, triton_function
 from smidgen.ops.target import Target
 from smidgen_kernels.activation.reference import silu_gate
 from smidgen_kernels.attention.reference import attention
@@ -66,7 +66,11 @@ def _rope_cases(target: Target, shape: LayerShape) -> Cases:
 
 
 def _attention_cases(target: Target, shape: LayerShape) -> Cases:
-    for runs in ([(0, 1), (70, 1), (700, 1), (0, 2), (0, 150), (203, 37)], [(1500, 1)]):
+    batches = [[(0, 1), (70, 1), (700, 1), (0, 2), (0, 150), (203, 37)], [(1500, 1)]]
+    if target.device.type == "cuda" or target.posing_as:  # so many requests that no context is split
+        count = kernel_module("attention.tiles").unsplit_programs(target.gpu) // shape.kv_heads + 1
+        batches.append([(200, 1)] + [(index % 20, 1) for index in range(count)])
+    for runs in batches:
         cache, batch = paged_case(target, shape, runs)
         yield 2 * target.random(len(batch.positions), shape.heads, shape.head_size), cache, batch
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from smidgen.ops.selection import Operation, Run, kernel_module, numba_kernel, triton_kernel
+from smidgen.ops.selection import Operation, Run, gluon_kernel, kernel_module, numba_kernel, triton_kernel
 from smidgen.ops.target import Target
 from smidgen.weights import DenseWeight, IntWeight
 from smidgen_kernels.dense_matmul.reference import dense_matmul
@@ -47,9 +47,9 @@ def _int_reference(target: Target, linear: Linear[IntWeight]) -> Run:
     return Matmul(int_matmul, _matrix(linear.weight), linear.silu_gate)
 
 
-def _int_triton(target: Target, linear: Linear[IntWeight]) -> Run:
+def _int_gpu(module: str, target: Target, linear: Linear[IntWeight]) -> Run:
     packed = kernel_module("int_matmul.packing").pack(_matrix(linear.weight), target.dtype, bool(linear.silu_gate))
-    return Matmul(partial(kernel_module("int_matmul.triton_kernel").int_matmul, gpu=target.gpu), packed, None)
+    return Matmul(partial(kernel_module(f"int_matmul.{module}").int_matmul, gpu=target.gpu), packed, None)
 
 
 def _int_numba(target: Target, linear: Linear[IntWeight]) -> Run:
@@ -61,7 +61,7 @@ def _int_cases(target: Target, linear: Linear[IntWeight]) -> Iterator[tuple[torc
     (outputs, inputs), counts = linear.weight.shape, CPU_TEST_ROWS
     if target.device.type == "cuda":
         tiles = kernel_module("int_matmul.tiles")
-        counts = tiles.rows_covering_choices(target.gpu, target.max_tokens, outputs, inputs, linear.weight.bits)
+        counts = tiles.rows_covering_choices(target.gpu, target.max_tokens, outputs, inputs)
     return ((target.random(rows, inputs),) for rows in counts)
 
 
@@ -79,5 +79,14 @@ def _dense_cases(target: Target, linear: Linear[DenseWeight]) -> Iterator[tuple[
     return ((target.random(rows, linear.weight.shape[1]),) for rows in CPU_TEST_ROWS)
 
 
-INT_MATMUL = Operation("int_matmul", _int_reference, (triton_kernel(_int_triton), numba_kernel(_int_numba)), _int_cases)
+INT_MATMUL = Operation(
+    "int_matmul",
+    _int_reference,
+    (
+        gluon_kernel(partial(_int_gpu, "gluon_kernel")),
+        triton_kernel(partial(_int_gpu, "triton_kernel")),
+        numba_kernel(_int_numba),
+    ),
+    _int_cases,
+)
 DENSE_MATMUL = Operation("dense_matmul", _dense_reference, (numba_kernel(_dense_numba),), _dense_cases)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from typing import Any, Generic, TypeVar
@@ -24,8 +24,8 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 @dataclass(frozen=True)
 class Kernel(Generic[Problem]):
     name: str
-    device_type: str
-    why_not: Callable[[Target], str | None]
+    is_for: Callable[[Target], bool]  # this kind of device
+    why_not: Callable[[Target], str | None]  # on such a device; users are told
     prepare: Callable[[Target, Problem], Run]
 
 
@@ -49,7 +49,13 @@ def triton_kernel(prepare: Callable[[Target, Problem], Run], any_dtype: bool = F
             return "they compute in float16 and bfloat16 only"
         return "they need compute capability 8.0 or later" if target.gpu.capability < 80 else None
 
-    return Kernel("triton", "cuda", why_not, prepare)
+    return Kernel("triton", lambda target: target.device.type == "cuda", why_not, prepare)
+
+
+def gluon_kernel(prepare: Callable[[Target, Problem], Run]) -> Kernel[Problem]:
+    """For Hopper only. A Triton kernel stands behind it."""
+    triton = triton_kernel(prepare)
+    return replace(triton, name="gluon", is_for=lambda target: triton.is_for(target) and target.gpu.is_hopper)
 
 
 def triton_function(package: str, function: str, any_dtype: bool = False) -> Kernel[Any]:
@@ -68,7 +74,7 @@ def numba_kernel(prepare: Callable[[Target, Problem], Run]) -> Kernel[Problem]:
         kernel_module("cpu").share_threads_with_torch()
         return prepare(target, problem)
 
-    return Kernel("numba", "cpu", why_not, prepare_threads_too)
+    return Kernel("numba", lambda target: target.device.type == "cpu", why_not, prepare_threads_too)
 
 
 def numba_function(package: str, function: str) -> Kernel[Any]:
@@ -138,7 +144,7 @@ class Selector:
         return operation.reference(self.target, problem)
 
     def _applies(self, kernel: Kernel[Any]) -> bool:
-        if kernel.device_type != self.target.device.type:
+        if not kernel.is_for(self.target):
             return False
         if (reason := kernel.why_not(self.target)) and reason not in self._declined:
             self._declined.add(reason)
@@ -149,4 +155,4 @@ class Selector:
         while error.__cause__:  # Triton wraps the cause once for each enclosing function
             error = error.__cause__
         self.fallbacks.append(f"{kernel}: {type(error).__name__}: {error}")
-        log.warning("A kernel failed its self-test, so its slower reference runs. %s", self.fallbacks[-1])
+        log.warning("A kernel failed its self-test, so a slower one runs in its place. %s", self.fallbacks[-1])

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from smidgen_kernels.gpu import Gpu
 
 MAX_SPLIT = 32
-MIN_PART = 256  # tokens; joining parts costs about as much as reading this many
+SINGLE_QUERIES = 16
+MIN_PART = 128  # tokens; joining parts costs about as much as reading this many
 
 
 class Tile(NamedTuple):
@@ -15,16 +16,23 @@ class Tile(NamedTuple):
     stages: int
 
 
-def single_tile(gpu: Gpu, head_size: int) -> Tile:
-    return Tile(16, 64 if head_size <= 128 else 32, 4, 3)
+def single_tile(gpu: Gpu, head_size: int, split: int) -> Tile:
+    """Few programs (so a split) wait on latency, and gain from longer blocks. Many gain from sharing a processor."""
+    keys = 128 if gpu.is_hopper and split > 1 else 64
+    return Tile(SINGLE_QUERIES, keys if head_size <= 128 else keys // 2, 4, 3)
 
 
 def chunk_tile(gpu: Gpu, head_size: int) -> Tile:
     if head_size > 128:
         return Tile(64, 32, 4, 2)
-    return Tile(128, 64, 8, 3) if gpu.is_hopper else Tile(64, 64, 4, 2)
+    return Tile(128, 64, 4, 3) if gpu.is_hopper else Tile(64, 64, 4, 2)
+
+
+def unsplit_programs(gpu: Gpu) -> int:
+    """With more programs than this, no context is split."""
+    return 3 * gpu.processors // 2
 
 
 def split_for(gpu: Gpu, programs: int) -> int:
     """Enough parts to fill the card. Contexts are not known here, in a CUDA graph: parts with no work exit."""
-    return max(1, min(MAX_SPLIT, 3 * gpu.processors // programs))
+    return max(1, min(MAX_SPLIT, 2 * unsplit_programs(gpu) // programs))

@@ -193,9 +193,9 @@ def attention(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, gpu
     out = torch.empty_like(queries)
     tensors = (queries, *cache.unbind(), out, batch.positions, batch.rows, batch.page_table)
     if batch.singles:
-        tile = tiles.single_tile(gpu, head_size)
-        head_tiles = kv_heads * ceil_div(group, tile.queries)
+        head_tiles = kv_heads * ceil_div(group, tiles.SINGLE_QUERIES)
         split = tiles.split_for(gpu, batch.singles * head_tiles)
+        tile = tiles.single_tile(gpu, head_size, split)
         slots = batch.singles * heads * split if split > 1 else 1
         _attend_singles[head_tiles, batch.singles, split](
             *tensors, out.new_empty(slots, block_d, dtype=torch.float32), out.new_empty(slots, dtype=torch.float32),

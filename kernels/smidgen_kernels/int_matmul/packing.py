@@ -13,11 +13,11 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
-from smidgen_kernels.gpu import ceil_div
+from smidgen_kernels.gpu import PTX, ceil_div
 from smidgen_kernels.int_matmul.reference import IntMatrix
 
-OUTPUT_PADDING = 256  # the widest tile
-INPUT_PADDING = 128  # one step of the kernel
+OUTPUT_PADDING = 128  # the widest tile
+INPUT_PADDING = 128  # the deepest step
 
 
 @dataclass(frozen=True)
@@ -100,9 +100,8 @@ def _field(
     BITS: tl.constexpr,
     DTYPE: tl.constexpr,
     SCALED: tl.constexpr,
-    PTX: tl.constexpr,
 ) -> tl.tensor:
-    addend, scale = _halves(tl.broadcast_to(group_words[:, None], words.shape), DTYPE)
+    addend, scale = _halves(tl.broadcast(group_words[:, None], words)[0], DTYPE)
     if PTX:
         weights = tl.inline_asm_elementwise(
             _expansion_ptx(SHIFT, BITS, scale.dtype == tl.bfloat16, SCALED),
@@ -133,12 +132,11 @@ def expand(
     BITS: tl.constexpr,
     DTYPE: tl.constexpr,
     SCALED: tl.constexpr,
-    PTX: tl.constexpr,
 ) -> tl.tensor:
     """One tile's code - zero, times the scale if SCALED. `lower` and `upper` are the group words of 32 inputs each."""
-    first = _field(words, lower, 0, BITS, DTYPE, SCALED, PTX)
-    second = _field(words, upper, 8, BITS, DTYPE, SCALED, PTX)
+    first = _field(words, lower, 0, BITS, DTYPE, SCALED)
+    second = _field(words, upper, 8, BITS, DTYPE, SCALED)
     if BITS == 4:
-        first = side_by_side(first, _field(words, lower, 4, BITS, DTYPE, SCALED, PTX))
-        second = side_by_side(second, _field(words, upper, 12, BITS, DTYPE, SCALED, PTX))
+        first = side_by_side(first, _field(words, lower, 4, BITS, DTYPE, SCALED))
+        second = side_by_side(second, _field(words, upper, 12, BITS, DTYPE, SCALED))
     return side_by_side(first, second)

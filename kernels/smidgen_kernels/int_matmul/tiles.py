@@ -1,39 +1,44 @@
-"""Which tile the GPU kernel uses, and into how many parts it splits the inputs."""
+"""Which tile the GPU kernel uses, and into how many parts it splits the inputs. Hopper's were tuned on an H100."""
 
 import functools
 from typing import NamedTuple
 
 from smidgen_kernels.gpu import Gpu, ceil_div
 
+MIN_PART_INPUTS = 512
+TALL_ROWS = 256
+
 
 class Tile(NamedTuple):
     rows: int
     outputs: int
-    depth: int  # inputs in one step
-    warps: int
+    depth: int  # inputs in one step: 64 or 128
     stages: int
     max_split: int
     resident: int  # programs that share a processor to advantage
-    mode: int = 2  # scale each group's product in place of its weights
-    tma: bool = False
-    prefetch: int = 0
 
 
+# By rows. Of two with the same rows, the second is for matrices with so many outputs that it fills the card unsplit.
 HOPPER_TILES = (
-    Tile(8, 64, 128, 4, 5, 8, 4, mode=0),
-    Tile(16, 64, 128, 4, 5, 8, 4, mode=0),
-    Tile(32, 64, 128, 4, 4, 8, 4, mode=0),
-    Tile(64, 64, 128, 4, 3, 4, 3, mode=0),
-    Tile(128, 128, 128, 8, 3, 4, 1, tma=True),
-    Tile(256, 128, 128, 8, 3, 1, 1, tma=True),
+    Tile(8, 64, 128, 4, 8, 3),
+    Tile(8, 128, 128, 4, 1, 2),
+    Tile(16, 64, 128, 4, 6, 3),
+    Tile(16, 128, 128, 4, 1, 2),
+    Tile(32, 64, 128, 4, 8, 3),
+    Tile(32, 128, 128, 4, 1, 2),
+    Tile(64, 64, 128, 4, 4, 2),
+    Tile(64, 128, 128, 4, 1, 2),
+    Tile(128, 64, 128, 3, 4, 2),
+    Tile(TALL_ROWS, 64, 64, 3, 1, 2),
 )
 # These fit the 99 KB of shared memory that an A10G or an L4 gives to a block.
 PORTABLE_TILES = (
-    Tile(16, 64, 128, 4, 4, 8, 2, mode=0),
-    Tile(32, 64, 128, 4, 3, 8, 2, mode=0),
-    Tile(64, 128, 64, 4, 4, 4, 2),
-    Tile(128, 128, 64, 4, 3, 1, 2),
+    Tile(16, 64, 128, 4, 6, 3),
+    Tile(32, 64, 128, 3, 8, 3),
+    Tile(64, 128, 64, 4, 4, 2),
+    Tile(128, 128, 64, 3, 1, 2),
 )
+_TALL_TILE_GAIN = 1.15  # its speed over that of the tile before it, when both fill the card
 
 
 def tiles_for(gpu: Gpu) -> tuple[Tile, ...]:
@@ -41,13 +46,25 @@ def tiles_for(gpu: Gpu) -> tuple[Tile, ...]:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def choose(gpu: Gpu, rows: int, outputs: int, inputs: int, bits: int) -> tuple[Tile, int]:
+def choose(gpu: Gpu, rows: int, outputs: int, inputs: int) -> tuple[Tile, int]:
+    def programs(tile: Tile) -> int:
+        return ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs)
+
+    def waves(tile: Tile) -> int:
+        return ceil_div(programs(tile), gpu.processors * tile.resident)
+
     tiles = tiles_for(gpu)
-    tile = next((tile for tile in tiles if rows <= tile.rows), tiles[-1])
-    programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs)
-    return tile, max(1, min(tile.max_split, gpu.processors * tile.resident // programs, inputs // 512))
+    height = next((tile.rows for tile in tiles if rows <= tile.rows), tiles[-1].rows)
+    tile, *wide = (tile for tile in tiles if tile.rows == height)
+    if wide and programs(wide[0]) >= 1.25 * gpu.processors:
+        tile = wide[0]
+    elif tile.rows == TALL_ROWS and waves(tiles[-2]) * _TALL_TILE_GAIN < 2 * waves(tile):
+        tile = tiles[-2]
+    # Joining parts costs more the more rows they have, so tall tiles need longer parts.
+    worthwhile = inputs // max(MIN_PART_INPUTS, 16 * tile.rows)
+    return tile, max(1, min(tile.max_split, gpu.processors * tile.resident // programs(tile), worthwhile))
 
 
-def rows_covering_choices(gpu: Gpu, max_rows: int, outputs: int, inputs: int, bits: int) -> list[int]:
+def rows_covering_choices(gpu: Gpu, max_rows: int, outputs: int, inputs: int) -> list[int]:
     """A row count for each choice that a matrix can meet. A choice changes only after a multiple of 8 rows."""
-    return [1, *{choose(gpu, rows, outputs, inputs, bits): rows for rows in range(7, max_rows + 8, 8)}.values()]
+    return [1, *{choose(gpu, rows, outputs, inputs): rows for rows in range(7, max_rows + 8, 8)}.values()]

@@ -8,11 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
-from smidgen_kernels.gpu import INTERPRETED, Gpu
+from smidgen_kernels.gpu import PTX, Gpu
 from smidgen_kernels.sampling import reference
 
 BLOCK = 4096
-PTX = tl.constexpr(not INTERPRETED)
 INFINITY = tl.constexpr(float("inf"))
 INVALID_TOKEN = tl.constexpr(reference.INVALID_TOKEN)
 
