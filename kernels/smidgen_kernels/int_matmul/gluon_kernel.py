@@ -25,7 +25,10 @@ from smidgen_kernels.int_matmul.packing import PackedMatrix, expand
 
 ROWS = gl.constexpr(tiles.TALL_ROWS)
 BAND = gl.constexpr(8)
-_sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
+# Gluon has renamed these since Triton 3.6.
+_sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
+_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 @gluon.jit
@@ -50,13 +53,13 @@ def _copy_steps(
             mbarrier.wait(emptied.index(stage), count // STAGES & 1 ^ 1)
             done = filled.index(stage)
             mbarrier.expect(done, STEP_BYTES)
-            tma.async_copy_global_to_shared(X, [row_tile * ROWS, step * 64], done, x_ring.index(stage))
+            _tma_load(X, [row_tile * ROWS, step * 64], done, x_ring.index(stage))
             for half in gl.static_range(2):
                 first_code = ((2 * output_tile + half) * steps + step) * 64
-                tma.async_copy_global_to_shared(CODES, [first_code, 0], done, code_ring.index(2 * stage + half))
+                _tma_load(CODES, [first_code, 0], done, code_ring.index(2 * stage + half))
             for word in gl.static_range(WORDS):
                 first_word = (step * 64 // GROUP + word) * padded_outputs + output_tile * 128
-                tma.async_copy_global_to_shared(GROUPS, [first_word], done, group_ring.index(2 * stage + word))
+                _tma_load(GROUPS, [first_word], done, group_ring.index(2 * stage + word))
             count += 1
 
 
@@ -102,7 +105,7 @@ def _multiply(
         fence_async_shared()
         _sync_warpgroup()
         row_tile, output_tile = place_tile(tile, row_tiles, output_tiles, BAND)
-        tma.async_copy_shared_to_global(Y, [row_tile * ROWS, (2 * output_tile + HALF) * Y.block_shape[1]], result)
+        _tma_store(Y, [row_tile * ROWS, (2 * output_tile + HALF) * Y.block_shape[1]], result)
     # Triton's wait covers only the reading of the buffer. The next kernel needs the writes.
     gl.inline_asm_elementwise("cp.async.bulk.wait_group 0; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
 
