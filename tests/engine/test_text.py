@@ -49,6 +49,10 @@ def save(backend, folder):
     return folder
 
 
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
 @pytest.fixture(scope="module", params=[sentencepiece, byte_level])
 def tokenizer(request, tmp_path_factory):
     return Tokenizer(save(request.param(), tmp_path_factory.mktemp("tokenizer")))
@@ -75,6 +79,21 @@ def test_encoding_has_one_bos_and_no_truncation(tokenizer):
         assert ids[0] == BOS and ids.count(BOS) == 1 and len(ids) > 6
     with pytest.raises(InvalidRequest, match="not valid Unicode at character 1"):
         tokenizer.encode("a\ud800")
+
+
+@pytest.mark.parametrize("family", [sentencepiece, byte_level])
+@pytest.mark.parametrize("in_file", [True, False])
+@pytest.mark.parametrize("stated", [True, False, None])
+def test_a_llama_tokenizer_follows_add_bos_token(tmp_path, family, in_file, stated):
+    save(family(), tmp_path)
+    if not in_file:
+        edit(tmp_path / "tokenizer.json", post_processor=None)
+    edit(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    if stated is not None:
+        edit(tmp_path / "tokenizer_config.json", add_bos_token=stated)
+    tokenizer, wanted = Tokenizer(tmp_path), in_file if stated is None else stated
+    assert tokenizer.encode("a b") == [BOS] * wanted + family().encode("a b").ids
+    assert tokenizer.encode("<s>a b").count(BOS) == 1
 
 
 def test_every_eos_id_is_found(tokenizer):
@@ -139,4 +158,15 @@ def test_a_missing_or_damaged_tokenizer_is_explained(tmp_path):
         Tokenizer(tmp_path)
     (tmp_path / "tokenizer.json").unlink()
     with pytest.raises(CheckpointError, match="has no tokenizer"):
+        Tokenizer(tmp_path)
+    (tmp_path / "tokenizer.model").write_bytes(b"\xff" * 9)
+    edit(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
+    with pytest.raises(CheckpointError, match=r"tokenizer\.model cannot be converted"):
+        Tokenizer(tmp_path)
+
+
+def test_special_tokens_that_are_empty_are_explained(tmp_path):
+    save(sentencepiece(), tmp_path)
+    edit(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", bos_token="", eos_token="", unk_token="")
+    with pytest.raises(CheckpointError, match="must be in the vocabulary"):
         Tokenizer(tmp_path)

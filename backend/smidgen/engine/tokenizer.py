@@ -14,16 +14,24 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.eos_ids = _configured_eos_ids(folder)
         loaded = _load(folder)
-        if loaded.eos_token_id is not None:
-            self.eos_ids |= {loaded.eos_token_id}
+        try:
+            bos_id, eos_id = loaded.bos_token_id, loaded.eos_token_id
+        except RecursionError:  # transformers falls back on unk_token, which is no token either
+            raise CheckpointError(
+                f"{folder}: bos_token, eos_token and unk_token in tokenizer_config.json must be in the vocabulary"
+            ) from None
+        if eos_id is not None:
+            self.eos_ids |= {eos_id}
         self._backend = loaded.backend_tokenizer
         # tokenizer.json may carry the settings of a training run, which transformers too turns off.
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        adds_bos = self._backend.encode("").ids[:1] == [loaded.bos_token_id]
-        self._doubled_bos = [loaded.bos_token_id] * 2 if adds_bos else None
+        self._bos = [] if bos_id is None else [bos_id]
+        self._backend_adds_bos = bool(self._bos) and self._backend.encode("").ids[:1] == self._bos
+        stated = _stated_bos(folder)
+        self._adds_bos = self._backend_adds_bos if stated is None else stated
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
         self.token_text = functools.cache(lambda token_id: self.decode([token_id]))
@@ -34,8 +42,10 @@ class Tokenizer:
         except UnicodeEncodeError as error:
             raise InvalidRequest(f"the prompt is not valid Unicode at character {error.start}") from None
         ids = self._backend.encode_batch_fast([text])[0].ids  # unlike encode(), this lets other threads run
+        if self._backend_adds_bos:
+            del ids[0]
         # A prompt made from a chat template already begins with BOS.
-        return ids[1:] if ids[:2] == self._doubled_bos else ids
+        return self._bos + ids if self._adds_bos and ids[:1] != self._bos else ids
 
     def decode(self, ids: list[int]) -> str:
         """The text that `ids` add to earlier text. Decoded alone, they would lose SentencePiece's leading space."""
@@ -53,6 +63,18 @@ def _configured_eos_ids(folder: Path) -> frozenset[int]:
     return frozenset(ids)
 
 
+def _stated_bos(folder: Path) -> bool | None:
+    """Whether a Llama tokenizer's settings ask for BOS; None leaves that to tokenizer.json.
+
+    These models were trained under transformers 4, where add_bos_token overrules tokenizer.json. Version 5 ignores it.
+    """
+    path = folder / "tokenizer_config.json"
+    settings = read_json(path) if path.exists() else {}
+    if "llamatokenizer" not in str(settings.get("tokenizer_class")).lower():
+        return None
+    return settings.get("add_bos_token", None if (folder / "tokenizer.json").exists() else True)
+
+
 def _load(folder: Path) -> Any:
     # Without any of these, transformers makes up an empty vocabulary.
     if not any((folder / name).exists() for name in _VOCABULARY_FILES):
@@ -63,6 +85,11 @@ def _load(folder: Path) -> Any:
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # damaged files raise errors of every type
         cause = " ".join(str(error).split())
+        if "tiktoken" in cause and not (folder / "tokenizer.json").exists():  # transformers' last guess, not the cause
+            raise CheckpointError(
+                f"{folder} has no tokenizer.json, and its tokenizer.model cannot be converted: either it is damaged, "
+                "or the sentencepiece package is missing or unusable. Add the base model's tokenizer.json"
+            ) from None
         raise CheckpointError(f"cannot load the tokenizer in {folder}: {type(error).__name__}: {cause}") from None
     if not hasattr(loaded, "backend_tokenizer"):
         raise CheckpointError(f"{folder} has a {type(loaded).__name__}, which must be converted to tokenizer.json")
