@@ -90,6 +90,13 @@ def test_every_key_is_a_flag_in_both_spellings():
     assert ModelConfig(model="a/b", **overrides) == ModelConfig(model="a/b", prefix_cache=False, max_context=64)
 
 
+def test_stop_strings_as_json_text():
+    assert SamplingParams(stop='["a", "\\n"]').stop == ("a", "\n")
+    for text in ("[]", "[1]", "[INST]", '"a"', "null"):
+        assert SamplingParams(stop=text).stop == (text,)
+    assert SamplingParams(stop=['["a"]']).replace(seed=1).stop == ('["a"]',)
+
+
 def test_sampling_settings_as_clients_send_them():
     sent = SamplingParams(
         temperature="0.5", top_k="3", ignore_eos="true", stop="END", top_p=None, logit_bias='{"7": -100}',
@@ -114,7 +121,8 @@ def test_sampling_settings_as_clients_send_them():
         ({"max_tokens": 1.5}, "max_tokens must be a whole number"),
         ({"min_tokens": 17}, "min_tokens must be at most max_tokens (16), not 17"),
         ({"logit_bias": {1: 101}}, "logit_bias must be a mapping of token ids, each to a number (at least -100"),
-        ({"stop": ["a", ""]}, "stop must be a list, each item a non-empty string, not ''"),
+        ({"stop": ["a", ""]}, "stop must be a list of at most 256, each item a non-empty string, not ''"),
+        ({"stop": ["a"] * 257}, "stop must be a list of at most 256"),
         ({"max_token": 5}, "unknown sampling setting 'max_token'; did you mean 'max_tokens'?"),
         ({"self": 5}, "unknown sampling setting 'self'"),
         ({"n": 2}, "n other than 1 is not supported in this release"),

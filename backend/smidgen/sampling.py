@@ -10,6 +10,7 @@ from smidgen.errors import InvalidRequest
 from smidgen.validation import Settings
 
 MAX_LOGPROBS = 20
+MAX_STOPS = 256  # each is searched for after every token, on the loop that all requests share
 
 # vLLM's settings that we lack, each with the value at which it changes nothing.
 _UNSUPPORTED: dict[str, bool | int | None] = {
@@ -56,7 +57,7 @@ class SamplingParams(Settings):
     seed: int | None = None
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)  # how many alternatives go with each token
     prompt_logprobs: int | None = Field(default=None, ge=0, le=0)  # 0: score the prompt's own tokens
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = Field(default=(), max_length=MAX_STOPS)
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -78,7 +79,12 @@ class SamplingParams(Settings):
     @field_validator("stop", mode="before")
     @classmethod
     def _accept_one_string(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
+        """As for the settings below, a list may come as JSON text. Any other text is one stop string."""
+        if not isinstance(value, str):
+            return value
+        parsed = cls._accept_json(value)
+        is_list = isinstance(parsed, list) and set(map(type, parsed)) == {str}
+        return parsed if is_list else (value,)
 
     @field_validator("logit_bias", "stop_token_ids", mode="before")
     @classmethod

@@ -27,7 +27,8 @@ def _describe(schema: dict[str, Any]) -> str:
     if "enum" in schema:
         return "one of " + ", ".join(schema["enum"])
     if schema["type"] == "array":
-        return f"a list, each item {_describe(schema['items'])}"
+        length = f" of at most {schema['maxItems']}" if "maxItems" in schema else ""
+        return f"a list{length}, each item {_describe(schema['items'])}"
     if schema["type"] == "object":
         keys = schema.get("keys", "names")
         return f"a mapping of {keys}, each to {_describe(schema['additionalProperties'])}"

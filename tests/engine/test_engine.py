@@ -64,6 +64,11 @@ def test_a_stop_string_ends_the_request_in_the_worker(engine):
     wait_for(lambda: is_idle(engine))
 
 
+def test_a_prompt_of_long_tokens_is_not_cut(engine, monkeypatch):
+    monkeypatch.setattr(engine.tokenizer, "encode", lambda text: [97] * (len(text) // 100))
+    assert len(asyncio.run(engine.prepare(Request("a" * 100 * (CONTEXT - 1)))).prompt_ids) == CONTEXT - 1
+
+
 def test_logprobs(engine):
     whole = engine.generate("abcde", max_tokens=4, logprobs=2, prompt_logprobs=0, **GREEDY)
     assert [next(iter(top.items())) for top in whole.top_logprobs] == list(
@@ -102,6 +107,7 @@ def test_extreme_settings_finish_beside_a_normal_request(engine, extreme):
         ("a", {"logit_bias": {-1: 1}}, "logit_bias has the token id -1"),
         ("a", {"stop_token_ids": [300]}, "stop_token_ids has the token id 300"),
         pytest.param("a" * CONTEXT, {}, f"has {CONTEXT} tokens, which leaves no room", id="full"),
+        pytest.param("a" * 17 * CONTEXT, {}, f"has over {2 * CONTEXT} tokens, and max_context is", id="huge"),
         ("ab", {"max_tokens": CONTEXT}, f"max_tokens must be at most {CONTEXT - 2}, not {CONTEXT}"),
     ],
 )

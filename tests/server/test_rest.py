@@ -40,6 +40,9 @@ def test_tritons_client(http_client):
     result = http_client.infer("tiny", inputs, outputs=[tritonclient.http.InferRequestedOutput("output_ids")])
     assert result.as_numpy("output_ids").tolist() == [98] * 4
 
+    with pytest.raises(InferenceServerException, match="Content-Encoding is 'gzip'"):
+        http_client.infer("tiny", inputs, request_compression_algorithm="gzip")
+
     inputs[0].set_data_from_numpy(np.array(["a"], object), binary_data=True)
     with pytest.raises(InferenceServerException, match="binary tensors over REST are not supported"):
         http_client.infer("tiny", inputs)
@@ -109,6 +112,7 @@ def test_a_client_that_leaves_frees_its_request(server, wait_until_running, rout
         ("tiny/generate", {"text_input": "a", "stream": True}, 400, "use generate_stream"),
         ("tiny/generate", {"text_input": "a", "outputs": ["output_id"]}, 400, "did you mean 'output_ids'?"),
         ("tiny/generate", {"text_input": "a", "seed": 1, "parameters": {"seed": 2}}, 400, "seed is given twice"),
+        ("tiny/generate", {"text_input": "a", "stop": "X", "parameters": {"stop": "x"}}, 400, "stop is given twice"),
         ("tiny/generate_stream", {"text_input": "a", "max_tokens": 10**6}, 400, "max_tokens must be at most 65535"),
         ("tiny/infer", {}, 400, "inputs: field required"),
         ("tiny/infer", {"inputs": [1]}, 400, "inputs.0: must be a JSON object"),

@@ -27,6 +27,7 @@ from smidgen.sampling import SamplingParams
 log = logging.getLogger(__name__)
 
 _INLINE_CHARACTERS = 1000  # a longer prompt is tokenized on a thread; for a shorter one the hop would cost more
+_CHARACTERS_PER_TOKEN = 16  # more than ordinary text has
 _PROGRESS_SECONDS = 2
 
 
@@ -117,7 +118,7 @@ class Engine:
         elif len(source) <= _INLINE_CHARACTERS:
             ids = self.tokenizer.encode(source)
         else:
-            ids = await asyncio.to_thread(self.tokenizer.encode, source)
+            ids = await asyncio.to_thread(self._encode_long, source)
         self._max_tokens(len(ids), request.sampling)
         self._check_ids("the prompt", ids)
         self._check_ids("logit_bias", request.sampling.logit_bias)
@@ -164,6 +165,16 @@ class Engine:
                 return thread.submit(loop.run_until_complete, task).result()
             finally:
                 loop.call_soon_threadsafe(task.cancel)  # for Ctrl-C
+
+    def _encode_long(self, text: str) -> list[int]:
+        """Tokenizing takes over 100 bytes a character, so a prompt far beyond the context is refused by its start."""
+        context = self.info.max_context
+        length = max(_CHARACTERS_PER_TOKEN * context, _INLINE_CHARACTERS)
+        while len(ids := self.tokenizer.encode(text[:length])) <= 2 * context and length < len(text):
+            length *= 2
+        if length < len(text):
+            raise InvalidRequest(f"the prompt has over {2 * context} tokens, and max_context is {context}")
+        return ids
 
     def _max_tokens(self, prompt_length: int, sampling: SamplingParams) -> int:
         context = self.info.max_context

@@ -160,6 +160,8 @@ class _Endpoint:
 
     async def _answer(self, request: Request, body: bytes, send: Send) -> None:
         try:
+            if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+                raise InvalidRequest(f"Content-Encoding is {encoding!r}; send the body uncompressed")
             result = await self._handler(request, body)
             if not isinstance(result, dict):
                 return await _send_events(result, send)

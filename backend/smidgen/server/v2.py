@@ -28,10 +28,15 @@ def json_object(text: str | bytes, what: str) -> dict[str, Any]:
     return parsed
 
 
+def _is_same(first: Any, second: Any) -> bool:
+    """A number or a boolean equals its own text, but two texts must be alike in case too."""
+    return first == second or (type(first) is not type(second) and str(first).lower() == str(second).lower())
+
+
 def _merge(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
     """Settings from two places. Neither may overrule the other in silence."""
     for key in first.keys() & second.keys():
-        if str(first[key]).lower() != str(second[key]).lower() and first[key] != second[key]:
+        if not _is_same(first[key], second[key]):
             raise InvalidRequest(f"{key} is given twice, as {reprlib.repr(first[key])} and {reprlib.repr(second[key])}")
     return {**first, **second}
 
