@@ -175,3 +175,11 @@ kserve.ModelServer().start([predictor])
         server.process.terminate()
         server.process.wait(60)
         wait_for(lambda: not worker.is_running())
+
+
+def test_sys_exit_in_load_is_a_failure_to_load(tiny_llama, tmp_path):
+    source = "import smidgen, sys\nclass Quits(smidgen.Predictor):\n    def load(self): sys.exit('no key')\n"
+    (tmp_path / "quits.py").write_text(source)
+    with launched(serve_command(tiny_llama, "--predictor", "quits:Quits"), cwd=tmp_path) as server:
+        assert server.process.wait(120) == 1
+        assert server.log.endswith("load() raised SystemExit: no key\n")

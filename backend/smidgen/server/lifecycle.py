@@ -84,7 +84,7 @@ class Server:
                 return
             try:
                 self._load(predictor)
-            except Exception as error:
+            except BaseException as error:  # sys.exit() would end only this thread, and the model would load for ever
                 if not isinstance(error, SmidgenError):  # a subclass's own mistake, whose author needs the traceback
                     log.error("%s.load() failed", type(predictor).__name__, exc_info=error)
                     error = EngineError(f"load() raised {type(error).__name__}: {error}")
