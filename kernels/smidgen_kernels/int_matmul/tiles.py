@@ -16,16 +16,19 @@ class Tile(NamedTuple):
     stages: int
     max_split: int
     resident: int  # programs that share a processor to advantage
+    # Registers that each thread claims, needed or not. A chained kernel's programs start wherever there is room,
+    # and lean ones pile up on the processors that came free first; this leaves room for `resident` only.
+    registers: int | None = None
 
 
 # By rows. Of two with the same rows, the second is for matrices with so many outputs that it fills the card unsplit.
 HOPPER_TILES = (
-    Tile(8, 64, 128, 4, 8, 3),
-    Tile(8, 128, 128, 4, 1, 2),
-    Tile(16, 64, 128, 4, 6, 3),
-    Tile(16, 128, 128, 4, 1, 2),
-    Tile(32, 64, 128, 4, 8, 3),
-    Tile(32, 128, 128, 4, 1, 2),
+    Tile(8, 64, 128, 4, 6, 3, registers=136),
+    Tile(8, 128, 128, 5, 1, 2, registers=176),
+    Tile(16, 64, 128, 6, 4, 2, registers=176),
+    Tile(16, 128, 128, 5, 1, 2, registers=176),
+    Tile(32, 64, 128, 4, 6, 3, registers=136),
+    Tile(32, 128, 128, 5, 1, 2, registers=176),
     Tile(64, 64, 128, 4, 4, 2),
     Tile(64, 128, 128, 4, 1, 2),
     Tile(128, 64, 128, 3, 4, 2),

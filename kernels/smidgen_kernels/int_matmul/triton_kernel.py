@@ -23,6 +23,12 @@ def _mailboxes(device: torch.device) -> torch.Tensor:
     return torch.full((MAILBOX_WORDS,), ABSENT.value, dtype=torch.int32, device=device)
 
 
+@triton.constexpr_function
+def _claim_registers(count: int) -> str:
+    """A kernel that has this instruction is given its whole `maxnreg`."""
+    return f"setmaxnreg.dec.sync.aligned.u32 {count}; mov.b32 $0, 0;"
+
+
 @triton.jit
 def _prefetch_to_l2(start: tl.tensor, size: tl.tensor) -> None:
     tl.inline_asm_elementwise(
@@ -106,6 +112,7 @@ def _int_matmul(
     MAX_SPLIT: tl.constexpr,
     POLLS: tl.constexpr,
     TMA: tl.constexpr,
+    REGISTERS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = Y.dtype.element_ty
@@ -122,6 +129,8 @@ def _int_matmul(
     strip = steps * STEP_WORDS
     codes = CODES + (n // 64 * strip + n % 64 * (4 * BITS))[:, None] + tl.arange(0, 4 * BITS)[None, :]
     if CHAINED:
+        if REGISTERS is not None:
+            tl.inline_asm_elementwise(_claim_registers(REGISTERS), "=r", [], tl.int32, False, 1)
         # Weights can travel while the kernel before this one ends. More than two steps' worth slowed that one down.
         for index in tl.static_range(BLOCK_N // 64):
             start = CODES + (first_output // 64 + index) * strip + first_step * STEP_WORDS
@@ -188,7 +197,7 @@ def int_matmul_with(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu, tile: Tile,
             _mailboxes(x.device) if polls else x.new_empty(part_words, dtype=torch.int32), arrival_counters(x.device),
             rows, inputs, y.shape[1], padded_outputs, groups * matrix.group_size // tile.depth, int(matrix.gated),
             matrix.bits, matrix.group_size, tile.rows, tile.outputs, tile.depth, tile.stages, tile.max_split,
-            polls, tma, **gpu.chaining,
+            polls, tma, tile.registers, maxnreg=tile.registers, **gpu.chaining,
         )  # fmt: skip
 
     return with_aligned_rows(x, matrix, launch)
