@@ -42,11 +42,12 @@ class ModelConfig(Settings):
         description="the share of the device's memory for this model; default 0.9, or 0.5 on a CPU",
     )
     kv_cache_tokens: int | None = Field(default=None, ge=16, description="the KV cache's size; default: measured")
+    # The upper bounds keep offsets into logits and activations within 32 bits.
     max_batch_size: int | None = Field(
-        default=None, ge=1, description="the most requests that run at once; default: by device"
+        default=None, ge=1, le=4096, description="the most requests that run at once; default: by device"
     )
     max_step_tokens: int | None = Field(
-        default=None, ge=1, description="the most tokens in one step; default: by device"
+        default=None, ge=1, le=32768, description="the most tokens in one step; default: by device"
     )
     prefix_cache: bool = Field(default=True, description="reuse the KV cache between prompts that begin alike")
 

@@ -63,6 +63,7 @@ def test_a_wrong_tensor(gptq, name, change, cause):
         ({"attention_bias": True}, "q_proj.bias is missing"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "is 'dynamic'.*'linear', 'llama3' or 'yarn'"),
         ({"rope_scaling": {"type": "llama3", "factor": 2}}, "needs high_freq_factor, low_freq_factor"),
+        ({"rope_scaling": {"factor": 4}}, "rope_scaling: factor 4.0 needs a rope_type"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
     ],
 )
@@ -76,13 +77,27 @@ def test_a_wrong_architecture(gptq, changes, cause):
     ("changes", "cause"),
     [
         ({"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
-        ({"sym": True}, "but sym is true, which means 8"),
         ({"meta": None}, "AutoGPTQ overwrites those beside a zero point of 0"),
     ],
 )
 def test_zero_points_are_never_misread(gptq, changes, cause):
     edit_settings(gptq, **changes)
     with pytest.raises(CheckpointError, match=cause):
+        Core(gptq)
+
+
+def test_symmetric_zero_points_with_a_wrong_offset(gptq):
+    edit_tensors(gptq, {f"{Q}.qzeros": torch.full((2, 32), 0x88888888).int()})  # v2, in a file that says v1
+    edit_settings(gptq, sym=True)
+    with pytest.raises(
+        CheckpointError, match="zero point 9 throughout when read as gptq, but symmetric weights have 8"
+    ):
+        Core(gptq)
+
+
+def test_two_settings_files_that_disagree_on_the_format(gptq):
+    (gptq / "quantize_config.json").write_text('{"format": "gptq_v2"}')
+    with pytest.raises(CheckpointError, match=r"is gptq in .*config\.json and gptq_v2 in .*quantize_config\.json"):
         Core(gptq)
 
 
@@ -111,6 +126,8 @@ def test_a_missing_shard(tmp_path):
     [
         ({"quantization": "awq"}, "quantization is awq, but .* is gptq; allowed for it: auto, gptq"),
         ({"quantization": "int8"}, "quantization is int8, but .* is gptq"),
+        ({"max_batch_size": 64, "max_step_tokens": 16}, r"max_batch_size \(64\) must be at most max_step_tokens"),
+        ({"max_batch_size": 10**9}, "max_batch_size must be .* at most 4096"),
         ({"max_context": 513}, "allows at most 512"),
         ({"max_context": 512, "kv_cache_tokens": 64}, "max_context is 512, but kv_cache_tokens is 64"),
         ({"kv_cache_tokens": 10**12}, "GiB for the KV cache"),

@@ -42,6 +42,13 @@ def test_on_the_cpu(tmp_path, monkeypatch, caplog, broken, cause):
     assert_falls_back(tmp_path, "int_matmul", cause, caplog)
 
 
+def test_a_gpu_that_torch_cannot_use_is_reported(tiny_llama, monkeypatch, caplog):
+    monkeypatch.setattr("smidgen.runner.startup.NVIDIA_DRIVER", tiny_llama)  # any path that exists
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert Core(tiny_llama, "auto").ready.device == "cpu"
+    assert "Serving on the CPU: this machine has an NVIDIA driver, but torch" in caplog.text
+
+
 @pytest.mark.gpu
 def test_triton_stands_behind_gluon(tmp_path, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):

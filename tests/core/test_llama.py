@@ -59,12 +59,14 @@ def test_dense(tmp_path, settings, where):
     assert_equals(write_llama(tmp_path, **settings), tmp_path, **where)
 
 
-@pytest.mark.parametrize("style", ["transformers 5", "transformers 4"])
+@pytest.mark.parametrize("style", ["transformers 5", "transformers 4", "added by hand"])
 @pytest.mark.parametrize("rope", ROPES.values(), ids=ROPES)
 def test_rope_scaling(tmp_path, rope, style):
     model = write_llama(tmp_path, rope_parameters=rope | {"rope_theta": 5000.0})
-    if style == "transformers 4":
-        scaling = {"type" if key == "rope_type" else key: value for key, value in rope.items()}
+    scaling = {"type" if key == "rope_type" else key: value for key, value in rope.items()}
+    if style == "added by hand":
+        edit_config(tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 5000.0}, rope_scaling=scaling)
+    elif style == "transformers 4":
         edit_config(tmp_path, rope_parameters=None, rope_theta=5000.0, rope_scaling=scaling)
     assert_equals(model, tmp_path)
 
@@ -101,10 +103,25 @@ def test_v1_and_v2_zero_points_give_equal_logits(tmp_path):
 def test_the_tensors_decide_the_group_size(tmp_path, caplog):
     model = write_gptq_llama(tmp_path, group_size=-1)
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
-    edit_config(tmp_path, quantization_config=settings | {"group_size": 1, "bits": 8})
+    edit_config(tmp_path, quantization_config=settings | {"group_size": 1, "bits": 8, "sym": True})
     assert_equals(model, tmp_path)
     assert "say group_size 1, but the tensors of model.layers.0.self_attn.q_proj have -1" in caplog.text
     assert "say bits 8, but the tensors of model.layers.0.self_attn.q_proj have 4" in caplog.text
+    assert "say sym True, but the tensors" in caplog.text
+
+
+def test_the_format_may_stand_in_quantize_config_alone(tmp_path):
+    model = write_gptq_llama(tmp_path, version="gptq_v2")
+    edit_config(tmp_path, quantization_config={"quant_method": "gptq", "bits": 4})
+    (tmp_path / "quantize_config.json").write_text('{"checkpoint_format": "gptq_v2"}')
+    assert_equals(model, tmp_path)
+
+
+def test_a_checkpoints_own_code_is_not_run_and_the_log_says_so(tmp_path, caplog):
+    model = write_llama(tmp_path)
+    edit_config(tmp_path, auto_map={"AutoModelForCausalLM": "modelling.Llama"})
+    assert_equals(model, tmp_path)
+    assert "names code of its own in auto_map" in caplog.text
 
 
 def test_gptq_without_g_idx(tmp_path):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import sentencepiece as spm
 import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -163,6 +164,16 @@ def test_a_missing_or_damaged_tokenizer_is_explained(tmp_path):
     edit(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer")
     with pytest.raises(CheckpointError, match=r"tokenizer\.model cannot be converted"):
         Tokenizer(tmp_path)
+
+
+def test_a_sentencepiece_model_alone_tokenizes_as_sentencepiece_does(tmp_path):
+    text = "the quick brown fox jumps over the lazy dog"
+    options = {"model_type": "bpe", "vocab_size": 300, "byte_fallback": True, "normalization_rule_name": "identity"}
+    spm.SentencePieceTrainer.train(sentence_iterator=iter([text]), model_prefix=tmp_path / "tokenizer", **options)
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    expected = spm.SentencePieceProcessor(str(tmp_path / "tokenizer.model")).encode(text + " é", add_bos=True)
+    assert Tokenizer(tmp_path).encode(text + " é") == expected
 
 
 def test_special_tokens_that_are_empty_are_explained(tmp_path):

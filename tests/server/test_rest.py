@@ -114,6 +114,7 @@ def test_a_client_that_leaves_frees_its_request(server, wait_until_running, rout
         ("tiny/generate", {"text_input": "a", "seed": 1, "parameters": {"seed": 2}}, 400, "seed is given twice"),
         ("tiny/generate", {"text_input": "a", "stop": "X", "parameters": {"stop": "x"}}, 400, "stop is given twice"),
         ("tiny/generate_stream", {"text_input": "a", "max_tokens": 10**6}, 400, "max_tokens must be at most 65535"),
+        ("tiny/generate", {"text_input": "a", "parameters": {"timeout": 5}}, 400, "timeout is not supported"),
         ("tiny/infer", {}, 400, "inputs: field required"),
         ("tiny/infer", {"inputs": [1]}, 400, "inputs.0: must be a JSON object"),
         ("tiny/infer", {"inputs": [TEXT | {"data": []}]}, 400, "has the shape [1] but 0 elements"),

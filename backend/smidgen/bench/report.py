@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def _medians(
     workload: Callable[[Engine, int], dict[str, float]], engine: Engine, requests: int, runs: int
 ) -> dict[str, float]:
-    log.info("Timing %s with %d requests", workload.__name__, requests)
+    log.info("Timing %s, %d at once", workload.__name__, requests)
     samples = [workload(engine, requests) for _ in range(runs)]
     return {figure: median(sample[figure] for sample in samples) for figure in samples[0]}
 

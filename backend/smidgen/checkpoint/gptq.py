@@ -1,12 +1,15 @@
 """GPTQ. The tensors decide the bits and the groups; the settings are only checked against them."""
 
 import logging
+from collections import ChainMap
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from pydantic import AliasChoices, BaseModel, Field
 
 from smidgen.checkpoint.tensors import Tensors
+from smidgen.errors import CheckpointError
 from smidgen.weights.integer import IntWeight, unpack_codes
 
 log = logging.getLogger(__name__)
@@ -23,6 +26,16 @@ class GptqSettings(BaseModel):
     is_marlin_format: Literal[False, None] = None
     dynamic: dict[str, Any] | None = None  # with it, modules may differ from the settings above
     meta: dict[str, Any] | None = None
+
+    @classmethod
+    def merge(cls, by_file: dict[Path, "GptqSettings"]) -> "GptqSettings":
+        """The first file that gives a key decides it. No tensor shows the format, so on that they must agree."""
+        given = {source: each.model_dump(exclude_unset=True, exclude_none=True) for source, each in by_file.items()}
+        formats = {source: keys["checkpoint_format"] for source, keys in given.items() if "checkpoint_format" in keys}
+        if len(set(formats.values())) > 1:
+            claims = " and ".join(f"{value} in {source}" for source, value in formats.items())
+            raise CheckpointError(f"checkpoint_format is {claims}; correct the one that is wrong")
+        return cls(**ChainMap(*given.values()))
 
 
 class GptqReader:
@@ -85,15 +98,16 @@ class GptqReader:
                 )
             words = words + (0x11111111 if bits == 4 else 0x01010101)
         zeros = unpack_codes(words.view(torch.uint8), bits, outputs)
-        midpoint = 2 ** (bits - 1)
-        may_be_asymmetric = any("sym" in rule for rule in (settings.dynamic or {}).values() if isinstance(rule, dict))
-        if settings.sym and not may_be_asymmetric and (zeros != midpoint).any():
+        # Symmetric zero points all lie at the midpoint. All alike elsewhere, they have a wrong offset.
+        lowest, highest, midpoint = int(zeros.min()), int(zeros.max()), 2 ** (bits - 1)
+        if lowest == highest != midpoint and settings.sym is not False:
             raise self._tensors.error(
                 name,
-                f"gives the zero point {int(zeros[zeros != midpoint][0])} when read as {settings.checkpoint_format}, "
-                f"but sym is true, which means {midpoint}. Either sym or checkpoint_format is wrong, or the tool "
-                "that wrote it stored the zero points wrongly",
+                f"gives the zero point {lowest} throughout when read as {settings.checkpoint_format}, but symmetric "
+                f"weights have {midpoint}. Either checkpoint_format is wrong, or the writer stored them wrongly",
             )
+        if settings.sym:
+            self._warn_if_different("sym", True, lowest == highest, module)
         return zeros.T.contiguous()
 
     def _warn_if_different(self, key: str, stated: int | None, found: int, module: str) -> None:

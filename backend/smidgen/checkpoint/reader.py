@@ -1,19 +1,35 @@
 """A model folder, read as the config's `quantization` asks."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from smidgen.checkpoint.gptq import GptqReader, GptqSettings
-from smidgen.checkpoint.settings import parse_settings
+from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.tensors import Tensors
 from smidgen.errors import CheckpointError, ConfigError
 from smidgen.model_files import read_json
 from smidgen.weights import DenseWeight, IntWeight, Weight
 
 LOAD_TIME_BITS = {"int8": 8, "int4": 4}
-# Old uploads carry these buffers, which follow from config.json.
-DERIVED_TENSORS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+# Old uploads carry these, which follow from config.json and from the other tensors.
+DERIVED_TENSORS = (
+    "rotary_emb.inv_freq",
+    "rotary_emb.cos_cached",
+    "rotary_emb.sin_cached",
+    "gptq_bits",
+    "gptq_groupsize",
+)
+
+
+def _stated_settings(folder: Path) -> dict[Path, dict[str, Any]]:
+    """The quantization settings by file. Either file may hold what the other leaves out."""
+    config, own = folder / "config.json", folder / "quantize_config.json"
+    found = {config: read_json(config).get("quantization_config"), own: own.exists() and read_json(own)}
+    if not isinstance(found[config], dict | None):
+        raise CheckpointError(f"{config}: quantization_config must be a JSON object")
+    return {source: settings for source, settings in found.items() if isinstance(settings, dict) and settings}
 
 
 class Checkpoint:
@@ -29,20 +45,17 @@ class Checkpoint:
         self.quantization = quantization if self._load_time_bits else "gptq" if self._gptq else "none"
 
     def _find_gptq(self, folder: Path) -> GptqReader | None:
-        source = folder / "config.json"
-        settings = read_json(source).get("quantization_config")
-        if not settings and (folder / "quantize_config.json").exists():
-            source = folder / "quantize_config.json"
-            settings = read_json(source)
-        if isinstance(settings, dict) and str(method := settings.get("quant_method", "gptq")).lower() != "gptq":
-            raise CheckpointError(
-                f"{source}: quant_method is {method!r}; this release reads gptq and unquantized models"
-            )
-        parsed = parse_settings(GptqSettings, settings or {}, source)
+        stated = _stated_settings(folder)
+        for source, settings in stated.items():
+            if str(method := settings.get("quant_method", "gptq")).lower() != "gptq":
+                raise CheckpointError(
+                    f"{source}: quant_method is {method!r}; this release reads gptq and unquantized models"
+                )
+        merged = GptqSettings.merge({source: parse_json(GptqSettings, each, source) for source, each in stated.items()})
         if any(name.endswith(".qweight") for name in self.tensors.unread):
-            return GptqReader(self.tensors, parsed)
-        if settings:
-            raise CheckpointError(f"{source} describes a quantized model, but no tensor is named *.qweight")
+            return GptqReader(self.tensors, merged)
+        if stated:
+            raise CheckpointError(f"{min(stated)} describes a quantized model, but no tensor is named *.qweight")
         return None
 
     def holds(self, module: str) -> bool:

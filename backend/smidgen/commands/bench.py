@@ -94,8 +94,8 @@ def _print_model(console: Console, report: dict[str, Any]) -> None:
     model = report["model"]
     console.print(f"{model['device']}, {model['dtype']}, quantization {model['quantization']}")
     console.print(
-        f"Weights: {model['weight_bytes'] / 1e9:.2f} GB, {model['weight_bytes'] / model['disk_bytes']:.2f} times their "
-        f"size on disk. Memory reads at {report['read_bytes_per_second'] / 1e9:,.0f} GB/s."
+        f"Weights: {model['weight_bytes'] / 1e6:,.0f} MB, {model['weight_bytes'] / model['disk_bytes']:.2f} times "
+        f"their size on disk. Memory reads at {report['read_bytes_per_second'] / 1e9:,.0f} GB/s."
     )
     names = {"engine_seconds": "engine", "cold_seconds": "server, cold", "warm_seconds": "server, warm"}
     console.print("Start-up: " + "; ".join(f"{names[key]} {time:.1f} s" for key, time in report["startup"].items()))

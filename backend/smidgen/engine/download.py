@@ -16,7 +16,6 @@ _SMALL_FILES = {
     "added_tokens.json",
     "chat_template.jinja",
     "generation_config.json",
-    "quant_config.json",
     "quantize_config.json",
     "special_tokens_map.json",
     "tokenizer.json",

@@ -87,8 +87,8 @@ def _load(folder: Path) -> Any:
         cause = " ".join(str(error).split())
         if "tiktoken" in cause and not (folder / "tokenizer.json").exists():  # transformers' last guess, not the cause
             raise CheckpointError(
-                f"{folder} has no tokenizer.json, and its tokenizer.model cannot be converted: either it is damaged, "
-                "or the sentencepiece package is missing or unusable. Add the base model's tokenizer.json"
+                f"{folder} has no tokenizer.json, and its tokenizer.model cannot be converted. "
+                "It may be damaged: fetch it again, or add the base model's tokenizer.json"
             ) from None
         raise CheckpointError(f"cannot load the tokenizer in {folder}: {type(error).__name__}: {cause}") from None
     if not hasattr(loaded, "backend_tokenizer"):

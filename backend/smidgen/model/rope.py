@@ -4,13 +4,11 @@ import math
 from typing import Literal
 
 import torch
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
 
 class Rope(BaseModel):
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = Field(
-        "default", validation_alias=AliasChoices("rope_type", "type")
-    )
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
     rope_theta: PositiveFloat = 10000.0
     partial_rotary_factor: float = Field(1.0, ge=1, le=1)
     factor: PositiveFloat = 1.0
@@ -31,6 +29,8 @@ class Rope(BaseModel):
         needed = {"default": set(), "llama3": {"factor", "low_freq_factor", "high_freq_factor"}}
         if missing := needed.get(self.rope_type, {"factor"}) - self.model_fields_set:
             raise ValueError(f"{self.rope_type} rope scaling needs {', '.join(sorted(missing))}")
+        if self.rope_type == "default" and self.factor != 1:
+            raise ValueError(f"factor {self.factor} needs a rope_type: linear, llama3 or yarn")
         return self
 
     def rotation_table(self, head_size: int, positions: int) -> torch.Tensor:

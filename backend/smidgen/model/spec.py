@@ -1,19 +1,36 @@
 """What config.json says about the architecture, in either of transformers' styles."""
 
+import logging
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
 
-from smidgen.checkpoint.settings import parse_settings
+from smidgen.checkpoint.json_fields import parse_json
+from smidgen.errors import CheckpointError
 from smidgen.model.rope import Rope
 from smidgen.model_files import read_json
+
+log = logging.getLogger(__name__)
 
 DEFAULT_POSITIONS = 2048
 
 
 def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if value is not None}
+
+
+def _read_rope(config: dict[str, Any], source: Path) -> Rope:
+    """From the top level, then rope_parameters (transformers 5), then rope_scaling, which users add by hand."""
+    fields = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    fields["original_max_position_embeddings"] = config.get("max_position_embeddings", DEFAULT_POSITIONS)
+    sections = [key for key in ("rope_parameters", "rope_scaling") if key in config]
+    for key in sections:
+        if not isinstance(config[key], dict):
+            raise CheckpointError(f"{source}: {key} must be a JSON object")
+        section = _without_nulls(config[key])
+        fields |= ({"rope_type": section["type"]} if "type" in section else {}) | section
+    return parse_json(Rope, fields, ", ".join([str(source), *sections[-1:]]))
 
 
 class ModelSpec(BaseModel):
@@ -36,13 +53,17 @@ class ModelSpec(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> "ModelSpec":
-        config = _without_nulls(read_json(folder / "config.json"))
-        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-        if isinstance(rope, dict):
-            outer = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-            outer["original_max_position_embeddings"] = config.get("max_position_embeddings", DEFAULT_POSITIONS)
-            rope = _without_nulls(outer) | _without_nulls(rope)
-        return parse_settings(cls, config | {"rope": rope}, folder / "config.json")
+        source = folder / "config.json"
+        config = _without_nulls(read_json(source))
+        spec = parse_json(cls, config | {"rope": _read_rope(config, source)}, source)
+        if "AutoModelForCausalLM" in str(config.get("auto_map")):
+            log.warning(
+                "%s names code of its own in auto_map, which is never run. The model is served as a plain %s, and "
+                "will answer wrongly if that code changes it.",
+                source,
+                spec.model_type,
+            )
+        return spec
 
     @model_validator(mode="after")
     def _heads_fit(self) -> "ModelSpec":

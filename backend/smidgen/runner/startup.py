@@ -1,6 +1,8 @@
 """From a config to a runner that is ready: device, kernels, weights, cache and graphs."""
 
+import logging
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -17,13 +19,19 @@ from smidgen.runner.memory import GIB, size_cache
 from smidgen.runner.runner import Runner
 from smidgen.step import PAGE_SIZE
 
+log = logging.getLogger(__name__)
+
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
+
 
 def _choose_device(config: ModelConfig) -> torch.device:
     if config.device != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
+    cause = f"torch {torch.__version__} {'finds no usable GPU' if torch.version.cuda else 'was built without CUDA'}"
     if config.device == "cuda":
-        cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
-        raise ConfigError(f"device is cuda, but torch {torch.__version__} {cause}; allowed here: auto, cpu")
+        raise ConfigError(f"device is cuda, but {cause}; allowed here: auto, cpu")
+    if config.device == "auto" and NVIDIA_DRIVER.exists():
+        log.warning("Serving on the CPU: this machine has an NVIDIA driver, but %s.", cause)
     torch.set_num_threads(min(torch.get_num_threads(), host.core_limit() or torch.get_num_threads()))
     return torch.device("cpu")
 
@@ -45,6 +53,11 @@ def _step_limits(config: ModelConfig, device: torch.device) -> tuple[int, int]:
         requests, tokens = 1024, 8192
     else:
         requests, tokens = 256, 2048
+    if config.max_step_tokens and config.max_step_tokens < (config.max_batch_size or 0):
+        raise ConfigError(
+            f"max_batch_size ({config.max_batch_size}) must be at most max_step_tokens ({config.max_step_tokens}): "
+            "each running request needs a token in every step"
+        )
     tokens = config.max_step_tokens or max(tokens, config.max_batch_size or 0)
     return min(config.max_batch_size or requests, tokens), tokens
 

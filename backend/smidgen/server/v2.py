@@ -68,6 +68,11 @@ class Call:
         settings = _merge(inputs, parameters)
         given = {name: settings.pop(name, None) for name in INPUTS}
         settings.pop("binary_data_output", None)  # a preference, which tritonclient states by default
+        for name in ("priority", "timeout"):  # tritonclient's arguments for Triton's own scheduler; 0 is unset
+            if settings.pop(name, None):
+                raise InvalidRequest(
+                    f"the parameter {name} is not supported: requests are served in order until cancelled"
+                )
         empty_final = "triton_enable_empty_final_response"
         self.wants_empty_final = _flag(empty_final, settings.pop(empty_final, None))
         self.stream = _flag("stream", given["stream"], stream_by_default)

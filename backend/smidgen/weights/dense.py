@@ -12,10 +12,6 @@ class DenseWeight:
     def shape(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[1]
 
-    @property
-    def kind(self) -> str:
-        return "dense"
-
     def dequantize(self) -> torch.Tensor:
         return self.values.float()
 

@@ -46,10 +46,6 @@ class IntWeight:
     def shape(self) -> tuple[int, int]:
         return len(self.codes), len(self.groups)
 
-    @property
-    def kind(self) -> str:
-        return f"int{self.bits}"
-
     @cached_property
     def group_size(self) -> int | None:
         """The size of the groups if they are consecutive and the kernels take it. The last may be short."""

@@ -7,10 +7,10 @@ from pydantic import BaseModel, ValidationError
 
 from smidgen.errors import CheckpointError
 
-Settings = TypeVar("Settings", bound=BaseModel)
+Fields = TypeVar("Fields", bound=BaseModel)
 
 
-def parse_settings(schema: type[Settings], content: Any, source: Path) -> Settings:
+def parse_json(schema: type[Fields], content: Any, source: Path | str) -> Fields:
     try:
         return schema.model_validate(content)
     except ValidationError as error:
