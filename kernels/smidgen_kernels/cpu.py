@@ -14,8 +14,17 @@ parallel: Callable[[Any], Any] = numba.njit(parallel=True, **_OPTIONS)
 
 # Up to this many rows of x, a weight row is expanded and used at once. Beyond, BLAS on expanded blocks is faster.
 FEW_ROWS = 24
-OUTPUTS_PER_TASK = 16
 _BLOCK_WEIGHTS = 1 << 20
+
+
+def parallel_for(*constants: int) -> Callable[[Any], Any]:
+    """`parallel`, for a closure over these constants. Each gets its own cache files, so processes cannot mix them."""
+
+    def compile_named(function: Any) -> Any:
+        function.__qualname__ += "".join(f"_{constant}" for constant in constants)
+        return parallel(function)
+
+    return compile_named
 
 
 def share_threads_with_torch() -> None:

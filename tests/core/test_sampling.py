@@ -69,17 +69,17 @@ def test_draws_follow_the_distribution(settings, warpers, varied, device):
     assert chi_squared < freedom + 5 * math.sqrt(2 * freedom)
 
 
-@pytest.mark.gpu
-def test_the_kernel_draws_the_references_tokens_at_a_full_vocabulary():
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_kernel_draws_the_references_tokens_at_a_full_vocabulary(device):
     torch.manual_seed(0)
     rows, vocab_size = 256, 128256
-    logits = (torch.randn(rows, vocab_size) * torch.linspace(0.5, 6, rows)[:, None]).bfloat16().float().cuda()
+    logits = (torch.randn(rows, vocab_size) * torch.linspace(0.5, 6, rows)[:, None]).bfloat16().float().to(device)
     choices = [(0, 1e-4, 0.8, 1.5, 1e20), (0, 0, 2, 50, 9000), (1, 0.95, 0.5, 1e-4), (0, 0, 0.05, 1)]
     temperature, top_k, top_p, min_p = (torch.tensor(each)[torch.randint(len(each), (rows,))] for each in choices)
     keys = torch.randint(-(2**31), 2**31, (2, rows)).int()
     min_p = min_p.where(temperature < 10, 0)  # at such a temperature, min_p = 1 turns on rounding
-    draws = Draws(*(column.cuda() for column in (temperature, top_k.int(), top_p, min_p, *keys)))
-    assert ops_on("cuda", vocab_size).sample(logits, draws).tolist() == sample(logits, draws).tolist()
+    draws = Draws(*(column.to(device) for column in (temperature, top_k.int(), top_p, min_p, *keys)))
+    assert ops_on(device, vocab_size).sample(logits, draws).tolist() == sample(logits, draws).tolist()
 
 
 def test_penalties_and_bias(core):

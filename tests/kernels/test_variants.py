@@ -21,9 +21,11 @@ from support.variants import CARDS, DTYPES, MatmulVariant, OperationVariant, tar
 @pytest.mark.parametrize(
     ("card", "variant"), [(card, variant) for card in CARDS for variant in variants(card)], ids=str
 )
-def test_on_the_gpu(card, variant, dtype):
+def test_on_the_gpu(card, variant, dtype, monkeypatch):
     if CARDS[card].is_hopper and not Gpu.of(torch.device("cuda")).is_hopper:
         pytest.skip("needs a Hopper GPU")
+    if not CARDS[card].is_hopper:
+        monkeypatch.setenv("DISABLE_MMA_V3", "1")  # even on Hopper, Triton then uses that card's matrix instructions
     variant.check(target_for(card, dtype, "cuda"))
 
 

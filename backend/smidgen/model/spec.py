@@ -22,7 +22,7 @@ def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _read_rope(config: dict[str, Any], source: Path) -> Rope:
     """From the top level, then rope_parameters (transformers 5), then rope_scaling, which users add by hand."""
-    fields = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
+    fields: dict[str, Any] = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
     fields["original_max_position_embeddings"] = config.get("max_position_embeddings", DEFAULT_POSITIONS)
     sections = [key for key in ("rope_parameters", "rope_scaling") if key in config]
     for key in sections:

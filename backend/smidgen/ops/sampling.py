@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from smidgen.ops.selection import Operation, triton_function
+from smidgen.ops.selection import Operation, numba_function, triton_function
 from smidgen.ops.target import Target
 from smidgen_kernels.sampling.reference import Draws, sample
 
@@ -30,4 +30,9 @@ def _cases(target: Target, vocab_size: int) -> Iterator[tuple[torch.Tensor, Draw
     yield logits, Draws(temperature, top_k.int(), top_p, min_p, keys, keys.flip(0))
 
 
-SAMPLE = Operation("sample", lambda *_: sample, (triton_function("sampling", "sample", any_dtype=True),), _cases)
+SAMPLE = Operation(
+    "sample",
+    lambda *_: sample,
+    (triton_function("sampling", "sample", any_dtype=True), numba_function("sampling", "sample")),
+    _cases,
+)

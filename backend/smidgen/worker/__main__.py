@@ -62,6 +62,8 @@ def _explained(error: Exception) -> SmidgenError:
 
 
 def main() -> None:
+    # OpenMP's threads otherwise spin for milliseconds after each kernel, and keep the server's process off the cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     engine = Connection(int(sys.argv[1]))
     inbox: SimpleQueue[ToWorker] = SimpleQueue()
     threading.Thread(target=_receive, args=(engine, inbox), daemon=True).start()

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 import torch
 
-from smidgen_kernels.cpu import FEW_ROWS, OUTPUTS_PER_TASK, dot, matmul_by_blocks, parallel
+from smidgen_kernels.cpu import FEW_ROWS, dot, matmul_by_blocks, parallel
 
 
 @parallel
@@ -18,14 +18,12 @@ def _multiply_float32(x: Any, matrix: Any, y: Any) -> None:
 
 @parallel
 def _multiply_bfloat16(x: Any, matrix: Any, y: Any) -> None:
-    for task in numba.prange(-(-len(matrix) // OUTPUTS_PER_TASK)):
-        bits = np.empty((1, matrix.shape[1]), np.int32)
-        row = bits.view(np.float32)
-        for output in range(task * OUTPUTS_PER_TASK, min((task + 1) * OUTPUTS_PER_TASK, len(matrix))):
-            for index in range(matrix.shape[1]):
-                bits[0, index] = matrix[output, index] << 16
-            for token in range(len(x)):
-                y[token, output] = dot(x, token, row, 0)
+    for output in numba.prange(len(matrix)):
+        for token in range(len(x)):
+            total = np.float32(0)
+            for index in range(x.shape[1]):
+                total += np.int32(matrix[output, index] << 16).view(np.float32) * x[token, index]
+            y[token, output] = total
 
 
 def dense_matmul(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """The CPU kernel. Each weight row is expanded into the processor's cache and never reaches memory."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +9,10 @@ import numba
 import numpy as np
 import torch
 
-from smidgen_kernels.cpu import FEW_ROWS, OUTPUTS_PER_TASK, dot, inlined, matmul_by_blocks, parallel
+from smidgen_kernels.cpu import FEW_ROWS, dot, inlined, matmul_by_blocks, parallel, parallel_for
 from smidgen_kernels.int_matmul.reference import IntMatrix
+
+OUTPUTS_PER_TASK = 16  # they share one buffer
 
 
 @dataclass(frozen=True)
@@ -65,36 +69,47 @@ def _multiply(x: Any, codes: Any, scales: Any, zeros: Any, group_size: int, y: A
                 y[token, output] = dot(x, token, flat, 0)
 
 
-@parallel
-def _multiply_one(x: Any, codes: Any, scales: Any, zeros: Any, y: Any) -> None:
-    """One row of x, as [groups, group size]. No weight is stored at all, and zero points leave the inner loop."""
-    width, sums = np.uint64(codes.shape[2]), np.zeros(len(x), np.float32)
-    for group in range(len(x)):
-        for index in range(x.shape[1]):
-            sums[group] += x[group, index]
-    for output in numba.prange(len(codes)):
-        total = np.float32(0)
-        for group in range(len(x)):
-            product = np.float32(0)
-            if width == x.shape[1]:
-                for index in range(width):
-                    product += np.float32(codes[output, group, index]) * x[group, index]
-            else:
-                for index in range(width):
-                    code = codes[output, group, index]
-                    product += np.float32(np.uint8(code & 15)) * x[group, index]
-                    product += np.float32(np.uint8(code >> 4)) * x[group, index + width]
-            total += (product - np.float32(zeros[output, group]) * sums[group]) * scales[output, group]
-        y[0, output] = total
+@functools.cache
+def _multiply_one(group_size: int, width: int) -> Callable[..., np.ndarray]:
+    """For one row of x: no weight is stored at all, and zero points leave the inner loop.
+
+    It is compiled for a group's size and its width in bytes, because loops of a known length are a quarter faster.
+    """
+
+    @parallel_for(group_size, width)
+    def multiply(x: Any, codes: Any, scales: Any, zeros: Any) -> Any:
+        outputs, groups, _ = codes.shape
+        grouped, sums = np.empty((groups, group_size), np.float32), np.empty(groups, np.float32)
+        for group in range(groups):
+            sums[group] = 0
+            for index in range(group_size):
+                column = group * group_size + index
+                grouped[group, index] = x[0, column] if column < x.shape[1] else 0
+                sums[group] += grouped[group, index]
+        y = np.empty((1, outputs), np.float32)
+        for output in numba.prange(outputs):
+            total = np.float32(0)
+            for group in range(groups):
+                product = np.float32(0)
+                if width == group_size:
+                    for index in range(width):
+                        product += np.float32(codes[output, group, index]) * grouped[group, index]
+                else:
+                    for index in range(width):
+                        code = codes[output, group, index]
+                        product += np.float32(np.uint8(code & 15)) * grouped[group, index]
+                        product += np.float32(np.uint8(code >> 4)) * grouped[group, index + width]
+                total += (product - np.float32(zeros[output, group]) * sums[group]) * scales[output, group]
+            y[0, output] = total
+        return y
+
+    return multiply
 
 
 def int_matmul(x: torch.Tensor, matrix: PackedMatrix) -> torch.Tensor:
     if len(x) == 1:
-        grouped = np.zeros((matrix.codes.shape[1], matrix.group_size), np.float32)
-        grouped.reshape(-1)[: x.shape[1]] = x.numpy()
-        y = np.empty((1, len(matrix.codes)), np.float32)
-        _multiply_one(grouped, matrix.codes, matrix.scales, matrix.zeros, y)
-        return torch.from_numpy(y)
+        multiply = _multiply_one(matrix.group_size, matrix.codes.shape[2])
+        return torch.from_numpy(multiply(x.numpy(), matrix.codes, matrix.scales, matrix.zeros))
     if len(x) <= FEW_ROWS:
         y = np.empty((len(x), len(matrix.codes)), np.float32)
         _multiply(x.contiguous().numpy(), matrix.codes, matrix.scales, matrix.zeros, matrix.group_size, y)
