@@ -179,7 +179,10 @@ def test_the_life_of_a_worker(tiny_llama, tmp_path, monkeypatch):
             return await asyncio.gather(*tasks, return_exceptions=True)
 
         assert {(type(error), str(error)) for error in asyncio.run(killed())} == {
-            (EngineError, "the worker process was killed by signal SIGKILL")
+            (
+                EngineError,
+                "the worker process was killed by signal SIGKILL (a common cause: the host ran out of memory)",
+            )
         }
         assert not engine.ready
         with pytest.raises(NotReady, match="SIGKILL"):

@@ -95,7 +95,7 @@ def test_workers_that_die(long_llama, tmp_path):
         second.kill()
         assert open_call.result().status_code == 500 and "SIGKILL" in open_call.result().text
         assert server.process.wait(60) == 1
-        assert server.log.splitlines()[-1] == "second: the worker process was killed by signal SIGKILL"
+        assert server.log.splitlines()[-1].startswith("second: the worker process was killed by signal SIGKILL")
         assert "Traceback" not in server.log
 
 

@@ -6,10 +6,8 @@ from statistics import median
 
 import torch
 
-from smidgen.bench.workloads import PROMPT_TOKENS, TEMPERATURE, TOP_P
+from smidgen.bench.workloads import DECODE_TOKENS, PROMPT_TOKENS, TEMPERATURE, TOP_P
 from smidgen.errors import EngineError
-
-PEER_TOKENS = 64  # fewer than the engine decodes, which flatters the peer a little and saves minutes
 
 
 def read_bytes_per_second(device: str) -> float:
@@ -45,11 +43,11 @@ def transformers_decode_rates(folder: Path, device: str, runs: int) -> dict[str,
         model, samples = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device), []
         for _ in range(runs):
             clock, prompt = _Clock(), torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS), device=device)
-            lengths = {"min_new_tokens": PEER_TOKENS, "max_new_tokens": PEER_TOKENS}
+            lengths = {"min_new_tokens": DECODE_TOKENS, "max_new_tokens": DECODE_TOKENS}
             sampling = {"do_sample": True, "temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0}
             model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, **lengths, **sampling)
-            if len(clock.times) != 1 + PEER_TOKENS:
-                raise EngineError(f"transformers gave {len(clock.times) - 1} tokens, not {PEER_TOKENS}")
-            samples.append((PEER_TOKENS - 1) / (clock.times[-1] - clock.times[1]))
+            if len(clock.times) != 1 + DECODE_TOKENS:
+                raise EngineError(f"transformers gave {len(clock.times) - 1} tokens, not {DECODE_TOKENS}")
+            samples.append((DECODE_TOKENS - 1) / (clock.times[-1] - clock.times[1]))
         rates[dtype] = median(samples)
     return rates

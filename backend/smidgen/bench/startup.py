@@ -35,7 +35,7 @@ def _seconds_to_ready(config: ModelConfig, kernel_cache: str) -> float:
     flags += [f"--host={LOOPBACK}", f"--http-port={http_port}", f"--grpc-port={grpc_port}"]
     environment = os.environ | {"TRITON_CACHE_DIR": kernel_cache, "NUMBA_CACHE_DIR": kernel_cache}
     command, start = [sys.executable, "-m", "smidgen", "serve", config.model, *flags], time.perf_counter()
-    with subprocess.Popen(command, env=environment, stdout=sys.stderr) as server:
+    with subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as server:
         try:
             while not _is_ready(http_port):
                 if server.poll() is not None:

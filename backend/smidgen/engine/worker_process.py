@@ -88,5 +88,5 @@ def _describe_exit(code: int) -> str:
     if code >= 0:
         return f"the worker process exited with code {code}"
     names = {member.value: member.name for member in signal.Signals}
-    hint = " (Linux sends it when memory runs out, among other causes)" if -code == signal.SIGKILL else ""
+    hint = " (a common cause: the host ran out of memory)" if -code == signal.SIGKILL else ""
     return f"the worker process was killed by signal {names.get(-code, -code)}{hint}"

@@ -76,7 +76,7 @@ def _attention_cases(target: Target, shape: LayerShape) -> Cases:
 
 
 def _activation_cases(target: Target, width: int) -> Cases:
-    yield (target.random(3, 2 * width),)
+    return ((target.random(rows, 2 * width),) for rows in (1, 3))
 
 
 def _gather_cases(target: Target, shape: LayerShape) -> Cases:
@@ -94,5 +94,5 @@ def _operation(name: str, reference: Run, cases: Callable[..., Cases], on_cpu: b
 NORM = _operation("norm", add_rms_norm, _norm_cases, on_cpu=True)
 ROPE = _operation("rope", rope_and_store, _rope_cases, on_cpu=True, writes_argument=2)
 ATTENTION = _operation("attention", attention, _attention_cases, on_cpu=True)
-ACTIVATION = _operation("activation", silu_gate, _activation_cases, on_cpu=False)
+ACTIVATION = _operation("activation", silu_gate, _activation_cases, on_cpu=True)
 GATHER = _operation("gather", gather_columns, _gather_cases, on_cpu=False)
