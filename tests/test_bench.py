@@ -33,3 +33,11 @@ def test_a_checkpoint_beside_transformers(tiny_llama, capsys):
 def test_flags_for_random_weights_are_not_ignored_on_a_checkpoint(tiny_llama, capsys):
     assert main(["bench", str(tiny_llama), "--bits", "8"]) == 1
     assert "go with --shape" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"), [("--transformers", "needs an unquantized checkpoint"), ("--kernels --offline 8", "takes only")]
+)
+def test_flags_that_cannot_apply_are_refused_before_any_timing(flags, cause, capsys):
+    assert main(["bench", "--shape", "tiny", *flags.split()]) == 1
+    assert cause in capsys.readouterr().err

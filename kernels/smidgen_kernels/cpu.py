@@ -6,11 +6,21 @@ from typing import Any
 import numba
 import torch
 
-# Reordered sums are what lets loops vectorize. NaN and infinity keep their meaning.
-_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "cache": True, "nogil": True, "error_model": "numpy"}
-serial: Callable[[Any], Any] = numba.njit(**_OPTIONS)
-inlined: Callable[[Any], Any] = numba.njit(inline="always", **_OPTIONS)
-parallel: Callable[[Any], Any] = numba.njit(parallel=True, **_OPTIONS)
+
+def _compiler(**options: Any) -> Callable[[Any], Any]:
+    # Reordered sums are what lets loops vectorize. NaN and infinity keep their meaning.
+    options |= {"fastmath": {"reassoc", "contract", "nsz"}, "nogil": True, "error_model": "numpy"}
+
+    def decorate(function: Any) -> Any:
+        try:
+            return numba.njit(cache=True, **options)(function)
+        except RuntimeError:  # no folder is writable, as in many containers: compile at every start
+            return numba.njit(**options)(function)
+
+    return decorate
+
+
+serial, inlined, parallel = _compiler(), _compiler(inline="always"), _compiler(parallel=True)
 
 # Up to this many rows of x, a weight row is expanded and used at once. Beyond, BLAS on expanded blocks is faster.
 FEW_ROWS = 24

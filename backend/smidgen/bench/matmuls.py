@@ -1,6 +1,7 @@
 """One block's four linear layers on our kernel, on Humming's and on cuBLAS, in one run."""
 
 import logging
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -43,12 +44,14 @@ def _humming(weight: IntWeight) -> Layer:
     return layer
 
 
-def _graph(layers: list[Layer], inputs: list[torch.Tensor]) -> torch.cuda.CUDAGraph:
-    graph = torch.cuda.CUDAGraph()
+def _graph(layers: list[Layer], inputs: list[torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]:
+    """The graph, and where its last block writes."""
+    for layer, x in zip(layers, inputs, strict=False):
+        layer(x)  # compiles
+    graph, outputs = torch.cuda.CUDAGraph(), deque[torch.Tensor](maxlen=len(inputs))
     with torch.cuda.graph(graph):
-        for layer, x in zip(layers, inputs * BLOCKS, strict=True):
-            layer(x)
-    return graph
+        outputs.extend(layer(x) for layer, x in zip(layers, inputs * BLOCKS, strict=True))
+    return graph, list(outputs)
 
 
 def _microseconds(graph: torch.cuda.CUDAGraph) -> float:
@@ -85,14 +88,13 @@ def time_block(shape: Shape, bits: int) -> dict[str, dict[int, float]]:
     results: dict[str, dict[int, float]] = {name: {} for name in kernels}
     for rows in ROWS:
         inputs = [target.random(rows, weight.shape[1]) for weight in weights]
-        for index, (weight, x) in enumerate(zip(weights, inputs, strict=True)):
-            expected = x.float() @ weight.dequantize().T
-            for name in kernels:
-                if not (error := (layers[name][index](x) - expected).norm() / expected.norm()) < ERROR_LIMIT:
-                    raise EngineError(f"{name} is wrong by {error:.3f} on {rows} rows of {list(weight.shape)}")
         graphs = {name: _graph(layers[name], inputs) for name in kernels}
         # Kernels take turns, so that a card that heats up slows them alike.
-        turns = [{name: _microseconds(graph) for name, graph in graphs.items()} for _ in range(15)]
-        for name in kernels:
+        turns = [{name: _microseconds(graph) for name, (graph, _) in graphs.items()} for _ in range(15)]
+        for name, (_, outputs) in graphs.items():
             results[name][rows] = median(turn[name] for turn in turns)
+            for weight, x, y in zip(weights, inputs, outputs, strict=True):
+                expected = x.float() @ weight.dequantize().T
+                if not (error := (y - expected).norm() / expected.norm()) < ERROR_LIMIT:
+                    raise EngineError(f"{name} is wrong by {error:.3f} on {rows} rows of {list(weight.shape)}")
     return results

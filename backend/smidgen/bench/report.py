@@ -12,7 +12,7 @@ from smidgen.config import ModelConfig
 from smidgen.engine import Engine
 from smidgen.engine.download import model_folder
 from smidgen.errors import ConfigError, EngineError
-from smidgen.model_files import weight_files
+from smidgen.model_files import read_json, weight_files
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ def measure(
     config: ModelConfig, batches: list[int], offline: int, runs: int, server_start: bool, transformers: bool
 ) -> dict[str, Any]:
     folder = model_folder(config)  # so that no download is timed
+    if transformers and any(read_json(path).get("quantization_config") for path in folder.glob("config.json")):
+        raise ConfigError("--transformers needs an unquantized checkpoint; --quantization int8 or int4 may go with it")
     report: dict[str, Any] = {"runs": runs, "startup": startup.cold_and_warm(config) if server_start else {}}
     start = time.perf_counter()
     with Engine(config) as engine:
@@ -40,7 +42,7 @@ def measure(
             raise ConfigError(f"the benchmark needs a context of {needed} tokens, and the model has {info.max_context}")
         if (largest := max(batches, default=0)) > (fitting := min(info.max_batch_size, info.kv_cache_tokens // needed)):
             raise ConfigError(f"--batch {largest} cannot run at once: max_batch_size and the cache allow {fitting}")
-        report["logprob_gap"] = max(workloads.check_answers(engine, batch) for batch in {1, *batches})
+        report["logprob_gap"] = max(workloads.check_answers(engine, batch) for batch in {*batches, offline or 1})
         report["decode"] = {batch: _medians(workloads.decode, engine, batch, runs) for batch in batches}
         if offline:
             report["offline"] = {"requests": offline, **_medians(workloads.offline, engine, offline, runs)}

@@ -59,16 +59,15 @@ def _run(engine: Engine, requests: list[Request]) -> list[_Timeline]:
 def check_answers(engine: Engine, batch: int) -> float:
     """Tokens that were decoded in a batch must be as likely when their text is scored alone, in one pass."""
     requests = _requests(engine, batch, 16, logprobs=0)
-    answer = Delta.join(_run(engine, requests)[-1].parts)
-    text = Request(
-        prompt_ids=[*(requests[-1].prompt_ids or []), *answer.token_ids],
-        sampling=SamplingParams(max_tokens=1, prompt_logprobs=0),
-    )
-    scores = engine.generate(text).prompt_logprobs[PROMPT_TOKENS - 1 :]
-    gap = mean(abs(decoded - scored) for decoded, scored in zip(answer.logprobs, scores, strict=True))
-    if not gap < LOGPROB_LIMIT:
-        raise EngineError(f"at batch {batch}, decoding and scoring disagree by {gap:.2f} in log-probability")
-    return gap
+    timelines, gaps = _run(engine, requests), []
+    for index in {0, batch // 2, batch - 1}:
+        answer = Delta.join(timelines[index].parts)
+        text = [*(requests[index].prompt_ids or []), *answer.token_ids]
+        scores = engine.generate(text, max_tokens=1, prompt_logprobs=0).prompt_logprobs[PROMPT_TOKENS - 1 :]
+        gaps.append(mean(abs(decoded - scored) for decoded, scored in zip(answer.logprobs, scores, strict=True)))
+        if not gaps[-1] < LOGPROB_LIMIT:
+            raise EngineError(f"at batch {batch}, decoding and scoring disagree by {gaps[-1]:.2f} in log-probability")
+    return max(gaps)
 
 
 def _latencies(timelines: list[_Timeline]) -> dict[str, float]:

@@ -17,6 +17,8 @@ from smidgen.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
+BATCHES, RUNS = [1, 32], 3
+
 
 def positive_int(text: str) -> int:
     if int(text) < 1:
@@ -29,9 +31,9 @@ def add_parser(subparsers: Any) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("model", nargs="?", help="a hub id or a folder")
     source.add_argument("--shape", choices=SHAPES, help="random GPTQ weights in the shape of this Llama 3")
-    parser.add_argument("--batch", type=positive_int, nargs="*", default=[1, 32], help="batch sizes (default: 1 32)")
+    parser.add_argument("--batch", type=positive_int, nargs="*", default=BATCHES, help="batch sizes (default: 1 32)")
     parser.add_argument("--offline", type=positive_int, default=0, metavar="N", help="also send N requests at once")
-    parser.add_argument("--runs", type=positive_int, default=3, help="report the median of this many (default: 3)")
+    parser.add_argument("--runs", type=positive_int, default=RUNS, help="report the median of this many (default: 3)")
     parser.add_argument("--server-start", action="store_true", help="time `smidgen serve`, cold and warm")
     parser.add_argument("--transformers", action="store_true", help="time transformers at batch 1 too")
     parser.add_argument("--kernels", action="store_true", help="time only a block's matmuls, beside Humming and cuBLAS")
@@ -50,8 +52,11 @@ def run(args: argparse.Namespace) -> int:
     scheme = {key: value for key, value in given.items() if value is not None}
     if args.model and (scheme or args.kernels):
         raise ConfigError("--kernels, --bits, --group-size, --act-order and --zero-points go with --shape")
-    if args.kernels and (scheme.keys() - {"bits"} or config_overrides(args)):
-        raise ConfigError("--kernels times symmetric groups of 128 in bfloat16, and takes only --shape and --bits")
+    workloads = args.batch != BATCHES or args.runs != RUNS or args.offline or args.server_start or args.transformers
+    if args.kernels and (scheme.keys() - {"bits"} or config_overrides(args) or workloads):
+        raise ConfigError(
+            "--kernels times symmetric groups of 128 in bfloat16, and takes only --shape, --bits and --json"
+        )
     report = _time_kernels(args, scheme.get("bits", 4)) if args.kernels else _time_model(args, scheme)
     if args.json:
         print(json.dumps(report, indent=2))

@@ -4,7 +4,9 @@ import functools
 from typing import NamedTuple
 
 from smidgen_kernels.gpu import Gpu, ceil_div
+from smidgen_kernels.int_matmul.packing import OUTPUT_PADDING
 
+_LARGEST_TEST = 1 << 26  # values in a result
 MIN_PART_INPUTS = 512
 TALL_ROWS = 256
 
@@ -70,4 +72,9 @@ def choose(gpu: Gpu, rows: int, outputs: int, inputs: int) -> tuple[Tile, int]:
 
 def rows_covering_choices(gpu: Gpu, max_rows: int, outputs: int, inputs: int) -> list[int]:
     """A row count for each choice that a matrix can meet. A choice changes only after a multiple of 8 rows."""
-    return [1, *{choose(gpu, rows, outputs, inputs): rows for rows in range(7, max_rows + 8, 8)}.values()]
+    padded_outputs, counts = ceil_div(outputs, OUTPUT_PADDING) * OUTPUT_PADDING, dict[tuple[Tile, int], int]()
+    for rows in range(7, max_rows + 8, 8):
+        choice = choose(gpu, rows, padded_outputs, inputs)
+        if choice not in counts or rows * outputs <= _LARGEST_TEST:  # races show under load, so take the most rows
+            counts[choice] = rows
+    return [1, *counts.values()]

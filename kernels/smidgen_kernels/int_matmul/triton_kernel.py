@@ -71,12 +71,13 @@ def _store(
     width: tl.tensor,
     gated: tl.tensor,
 ) -> None:
+    Y += m.to(tl.int64) * width
     if gated:
         half = tl.multiple_of(first_output // 2, 16) + tl.arange(0, product.shape[0] // 2)[:, None]
-        tl.store(Y + m * width + half, silu_gate(product), (m < rows) & (half < width))
+        tl.store(Y + half, silu_gate(product), (m < rows) & (half < width))
     else:
         n = first_output + tl.arange(0, product.shape[0])[:, None]
-        tl.store(Y + m * width + n, product, (m < rows) & (n < width))
+        tl.store(Y + n, product, (m < rows) & (n < width))
 
 
 @triton.jit
