@@ -10,6 +10,14 @@ from smidgen.messages import FinishReason
 from smidgen.sampling import SamplingParams
 
 
+def check_prompt_types(text_name: str, text: object, ids_name: str, ids: object) -> None:
+    """Either may be None. The names are those that the caller knows them by."""
+    if not isinstance(text, str | None):
+        raise InvalidRequest(f"{text_name} must be a string, not {reprlib.repr(text)}")
+    if ids is not None and not (isinstance(ids, list) and set(map(type, ids)) <= {int}):
+        raise InvalidRequest(f"{ids_name} must be a list of whole numbers, not {reprlib.repr(ids)}")
+
+
 @dataclass(slots=True)
 class Request:
     """A prompt, as text or as token ids, and how to continue it.
@@ -28,10 +36,7 @@ class Request:
     def source(self) -> str | list[int]:
         """The form of the prompt that counts. Raises InvalidRequest if a field is wrong."""
         text, ids = self.prompt, self.prompt_ids
-        if not isinstance(text, str | None):
-            raise InvalidRequest(f"prompt must be a string, not {reprlib.repr(text)}")
-        if ids is not None and not (isinstance(ids, list) and set(map(type, ids)) <= {int}):
-            raise InvalidRequest(f"prompt_ids must be a list of whole numbers, not {reprlib.repr(ids)}")
+        check_prompt_types("prompt", text, "prompt_ids", ids)
         if not isinstance(self.sampling, SamplingParams):
             raise InvalidRequest(f"sampling must be a SamplingParams, not {reprlib.repr(self.sampling)}")
         old_text, old_ids = self._as_tokenized or (None, None)

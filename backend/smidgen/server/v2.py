@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from smidgen.errors import InvalidRequest
-from smidgen.request import Delta, Request
+from smidgen.request import Delta, Request, check_prompt_types
 from smidgen.sampling import SamplingParams
 from smidgen.server.tensors import INPUTS, OUTPUTS
 from smidgen.validation import unknown_name
@@ -86,10 +86,7 @@ class Call:
         text, ids = given["text_input"], given["input_ids"]
         if (text is None) == (ids is None):
             raise InvalidRequest("a request needs either text_input or input_ids, and not both")
-        if not isinstance(text, str | None):
-            raise InvalidRequest(f"text_input must be a string, not {reprlib.repr(text)}")
-        if ids is not None and not (isinstance(ids, list) and set(map(type, ids)) <= {int}):
-            raise InvalidRequest(f"input_ids must be a list of whole numbers, not {reprlib.repr(ids)}")
+        check_prompt_types("text_input", text, "input_ids", ids)
         self.request = Request(text, ids, self._sampling(given["sampling_parameters"], settings))
 
         # The caller's own text, and not what preprocess makes of it.
