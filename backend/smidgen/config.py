@@ -49,6 +49,9 @@ class ModelConfig(Settings):
     max_step_tokens: int | None = Field(
         default=None, ge=1, le=32768, description="the most tokens in one step; default: by device"
     )
+    fp8_arithmetic: bool = Field(
+        default=True, description="round activations to FP8 where an FP8 model asks for it and the GPU can"
+    )
     prefix_cache: bool = Field(default=True, description="reuse the KV cache between prompts that begin alike")
 
     @field_validator("model", mode="before")

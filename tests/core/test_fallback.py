@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from smidgen_kernels.int_matmul import cpu_kernel
+from smidgen_kernels.packed_matmul import cpu_kernel
 from support.core import Core, prompt_of
 from support.models import LIMITS, relative_error, write_gptq_llama
 
@@ -35,10 +35,10 @@ def assert_falls_back(folder, operation, cause, caplog, **config):
 
 @pytest.mark.parametrize(
     ("broken", "cause"),
-    [(raises, "RuntimeError: no compiler"), (wrong_in_one_row(cpu_kernel.int_matmul), "Mismatch: relative error 0.")],
+    [(raises, "RuntimeError: no compiler"), (wrong_in_one_row(cpu_kernel.packed_matmul), "Mismatch: relative error 0.")],
 )
 def test_on_the_cpu(tmp_path, monkeypatch, caplog, broken, cause):
-    monkeypatch.setattr(cpu_kernel, "int_matmul", broken)
+    monkeypatch.setattr(cpu_kernel, "packed_matmul", broken)
     assert_falls_back(tmp_path, "int_matmul", cause, caplog)
 
 
@@ -53,7 +53,7 @@ def test_a_gpu_that_torch_cannot_use_is_reported(tiny_llama, monkeypatch, caplog
 def test_triton_stands_behind_gluon(tmp_path, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    monkeypatch.setattr("smidgen_kernels.int_matmul.gluon_kernel.int_matmul", raises)
+    monkeypatch.setattr("smidgen_kernels.packed_matmul.gluon_kernel.packed_matmul", raises)
     write_gptq_llama(tmp_path)
     ready = Core(tmp_path, "cuda", dtype="float16").ready
     assert ready.kernels["int_matmul"] == "triton"

@@ -2,8 +2,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from smidgen.weights import DenseWeight, IntWeight, concat
-from smidgen.weights.integer import pack_codes
+from smidgen.weights import DenseWeight, IntWeight, concat, pack_codes
 
 
 @st.composite
@@ -22,7 +21,7 @@ def test_sorting_by_group_keeps_the_map(weight, drop_some):
     if drop_some:
         weight = weight.take_in(torch.randperm(weight.shape[1])[: weight.shape[1] // 2 + 1])
     regular, order = weight.sorted_by_group()
-    assert regular.group_size in (32, 64, 128)
+    assert regular.group_size in (16, 32, 64, 128)
     identity = torch.eye(weight.shape[1])
     assert torch.equal(regular.dequantize() @ (identity if order is None else identity[order]), weight.dequantize())
 

@@ -5,7 +5,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from smidgen_kernels.int_matmul.tiles import choose, rows_covering_choices
+from smidgen_kernels.packed_matmul.tiles import choose, rows_covering_choices
 from support.variants import CARDS
 
 

@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from smidgen.ops.layer import ATTENTION
 from smidgen_kernels.gpu import Gpu
-from smidgen_kernels.int_matmul.tiles import tiles_for
+from smidgen_kernels.packed_matmul.tiles import tiles_for
 from support.variants import CARDS, DTYPES, MatmulVariant, OperationVariant, target_for, variants
 
 

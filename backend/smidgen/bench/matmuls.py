@@ -14,7 +14,7 @@ from smidgen.bench.shapes import Shape
 from smidgen.errors import ConfigError, EngineError
 from smidgen.ops import LayerShape, Ops, Target
 from smidgen.step import PAGE_SIZE
-from smidgen.weights.integer import IntWeight, pack_codes
+from smidgen.weights import IntWeight, pack_codes
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def time_block(shape: Shape, bits: int) -> dict[str, dict[int, float]]:
     sizes = [(qkv, shape.hidden), (shape.hidden,) * 2, (2 * shape.mlp, shape.hidden), (shape.hidden, shape.mlp)]
     weights = [_random_weight(outputs, inputs, bits) for outputs, inputs in sizes]
 
-    kernels: dict[str, Callable[[IntWeight], Layer]] = {"smidgen": ops.linear}
+    kernels: dict[str, Callable[[IntWeight], Layer]] = {"smidgen": ops.matmuls.linear}
     if find_spec("humming"):
         kernels["humming"] = _humming
     else:

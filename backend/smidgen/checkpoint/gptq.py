@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from smidgen.checkpoint.tensors import Tensors
 from smidgen.errors import CheckpointError
-from smidgen.weights.integer import IntWeight, unpack_codes
+from smidgen.weights import IntWeight, unpack_codes
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from smidgen.checkpoint import Checkpoint
 from smidgen.model.decoder import Decoder, Layer
 from smidgen.model.projection import Module, Projection
 from smidgen.model.spec import ModelSpec
-from smidgen.ops import Ops
+from smidgen.ops import Activation, Ops
 from smidgen.weights import DenseWeight, Weight
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -77,6 +77,6 @@ def _load_layer(spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, prefix: str) 
         Projection(ops, qkv, after_norm=True),
         Projection(ops, [module("self_attn.o", hidden, queries)]),
         _load_norm(spec, checkpoint, ops, f"{prefix}.post_attention_layernorm"),
-        Projection(ops, gate_up, gated=True, after_norm=True),
+        Projection(ops, gate_up, activation=Activation("silu", gated=True), after_norm=True),
         Projection(ops, [Module(down_weight, down.bias)]),
     )

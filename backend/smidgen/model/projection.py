@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from smidgen.ops import Ops
+from smidgen.ops import Activation, Ops
 from smidgen.weights import Weight, concat
 
 
@@ -22,18 +22,35 @@ def _same_order(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
     return a is b if a is None or b is None else torch.equal(a, b)
 
 
+def fuse(modules: Sequence[Module]) -> list[tuple[Weight, torch.Tensor | None]]:
+    """Weights that kernels take, each with the order of its inputs. There is one if the modules allow it."""
+    parts: list[tuple[Weight, torch.Tensor | None]] = [module.weight.sorted_by_group() for module in modules]
+    if all(_same_order(order, parts[0][1]) for _, order in parts) and (fused := concat([w for w, _ in parts])):
+        return [(fused, parts[0][1])]
+    return parts
+
+
+def fold_order(up: Sequence[Module], down: Module, activation: Activation) -> tuple[Sequence[Module], Module]:
+    """If down wants its inputs in another order, the modules before it give them so, and nothing is gathered."""
+    weight, order = down.weight.sorted_by_group()
+    if order is not None:
+        if activation.gated and len(up) == 1:  # gate and up are one module on disk
+            order = torch.cat((order, order + down.weight.shape[1]))
+        up = [module.take_out(order) for module in up]
+    return up, Module(weight, down.bias)
+
+
 class Projection:
-    """Gives the modules' outputs side by side, or silu(gate) * up if `gated`.
+    """Gives the modules' outputs side by side, through the activation. For a gated one they are gate then up.
 
     Kernels need consecutive groups, so an act-order weight takes its inputs in another order. The projection
     gathers them itself, unless `after_norm` and one order serves: then the norm must write them in `input_order`.
     """
 
-    def __init__(self, ops: Ops, modules: Sequence[Module], gated: bool = False, after_norm: bool = False) -> None:
-        target, inputs = ops.target, modules[0].weight.shape[1]
-        parts: list[tuple[Weight, torch.Tensor | None]] = [module.weight.sorted_by_group() for module in modules]
-        if all(_same_order(order, parts[0][1]) for _, order in parts) and (fused := concat([w for w, _ in parts])):
-            parts = [(fused, parts[0][1])]
+    def __init__(
+        self, ops: Ops, modules: Sequence[Module], activation: Activation | None = None, after_norm: bool = False
+    ) -> None:
+        target, inputs, parts = ops.target, modules[0].weight.shape[1], fuse(modules)
         orders = [None if order is None else target.ints(order) for _, order in parts]
 
         self.input_order = None
@@ -47,10 +64,12 @@ class Projection:
             biases = [zero if module.bias is None else module.bias for module, zero in zip(modules, zeros, strict=True)]
             self._bias = torch.cat(biases).to(target.dtype)
 
-        gate_in_kernel = gated and len(parts) == 1 and self._bias is None
-        self._silu_gate = ops.silu_gate(modules[0].weight.shape[0]) if gated and not gate_in_kernel else None
+        self._activate = None
+        if activation and (len(parts) > 1 or self._bias is not None):
+            outputs = sum(module.weight.shape[0] for module in modules)
+            self._activate, activation = ops.activation(activation, outputs // (1 + activation.gated)), None
         self._parts = [
-            (ops.linear(weight, gate_in_kernel), order) for (weight, _), order in zip(parts, orders, strict=True)
+            (ops.matmuls.linear(weight, activation), order) for (weight, _), order in zip(parts, orders, strict=True)
         ]
 
     @property
@@ -63,4 +82,15 @@ class Projection:
         y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
         if self._bias is not None:
             y += self._bias
-        return self._silu_gate(y) if self._silu_gate else y
+        return self._activate(y) if self._activate else y
+
+
+class Mlp:
+    def __init__(self, ops: Ops, up: Sequence[Module], down: Module, activation: Activation, after_norm: bool) -> None:
+        up, down = fold_order(up, down, activation)
+        self._up, self._down = Projection(ops, up, activation, after_norm), Projection(ops, [down])
+        self.input_order = self._up.input_order
+        self.nbytes = self.step_bytes = self._up.nbytes + self._down.nbytes
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        return self._down(self._up(x))

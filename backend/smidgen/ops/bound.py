@@ -1,12 +1,11 @@
 from functools import cached_property
-from typing import cast
 
 from smidgen.ops import layer
-from smidgen.ops.linear import DENSE_MATMUL, INT_MATMUL, Linear, Matmul
+from smidgen.ops.matmuls import Matmuls
 from smidgen.ops.sampling import SAMPLE
 from smidgen.ops.selection import REFERENCE, Run, Selector
 from smidgen.ops.target import Target
-from smidgen.weights import IntWeight, Weight
+from smidgen_kernels.activation.reference import Activation
 
 
 class Ops:
@@ -19,23 +18,16 @@ class Ops:
         self.rope_and_store = self._selector.choose(layer.ROPE, shape)
         self.attention = self._selector.choose(layer.ATTENTION, shape)
         self.sample = self._selector.choose(SAMPLE, vocab_size)
+        self.matmuls = Matmuls(self._selector, self.activation)
 
     @cached_property
     def gather_columns(self) -> Run:
         return self._selector.choose(layer.GATHER, self._shape)
 
-    def silu_gate(self, width: int) -> Run:
-        return self._selector.choose(layer.ACTIVATION, width, f"[{width}]")
-
-    def linear(self, weight: Weight, gated: bool = False) -> Matmul:
-        """x times the weight. With `gated`, its outputs are gate then up, and the result is silu(gate) * up."""
-        silu_gate = self.silu_gate(weight.shape[0] // 2) if gated else None
-        kind = f"{list(weight.shape)}{' gated' if gated else ''}"
-        if isinstance(weight, IntWeight):
-            kind += f", {weight.bits} bits in groups of {weight.group_size}"
-            return cast(Matmul, self._selector.choose(INT_MATMUL, Linear(weight, silu_gate), kind))
-        kind += f", {weight.values.dtype}"
-        return cast(Matmul, self._selector.choose(DENSE_MATMUL, Linear(weight, silu_gate), kind))
+    def activation(self, activation: Activation, width: int) -> Run:
+        """It takes x alone. `width` is that of the result."""
+        run = self._selector.choose(layer.ACTIVATION, (activation, width), f"{activation} [{width}]")
+        return lambda x: run(x, activation)
 
     @property
     def kernels(self) -> dict[str, str]:
@@ -48,4 +40,5 @@ class Ops:
     @property
     def fit_cuda_graphs(self) -> bool:
         """The reference attention reads lengths on the host, which a graph cannot record."""
-        return self.target.device.type == "cuda" and self.kernels[layer.ATTENTION.name] != REFERENCE
+        on_gpu = self.target.device.type == "cuda"
+        return on_gpu and self.kernels[layer.ATTENTION.name] != REFERENCE and self.matmuls.fit_cuda_graphs

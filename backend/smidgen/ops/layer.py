@@ -9,7 +9,7 @@ import torch
 
 from smidgen.ops.selection import Operation, Run, kernel_module, numba_function, triton_function
 from smidgen.ops.target import Target
-from smidgen_kernels.activation.reference import silu_gate
+from smidgen_kernels.activation.reference import Activation, activate
 from smidgen_kernels.attention.reference import attention
 from smidgen_kernels.gather.reference import gather_columns
 from smidgen_kernels.norm.reference import add_rms_norm
@@ -75,8 +75,9 @@ def _attention_cases(target: Target, shape: LayerShape) -> Cases:
         yield 2 * target.random(len(batch.positions), shape.heads, shape.head_size), cache, batch
 
 
-def _activation_cases(target: Target, width: int) -> Cases:
-    return ((target.random(rows, 2 * width),) for rows in (1, 3))
+def _activation_cases(target: Target, problem: tuple[Activation, int]) -> Cases:
+    activation, width = problem
+    return ((target.random(rows, (1 + activation.gated) * width), activation) for rows in (1, 3))
 
 
 def _gather_cases(target: Target, shape: LayerShape) -> Cases:
@@ -94,5 +95,5 @@ def _operation(name: str, reference: Run, cases: Callable[..., Cases], on_cpu: b
 NORM = _operation("norm", add_rms_norm, _norm_cases, on_cpu=True)
 ROPE = _operation("rope", rope_and_store, _rope_cases, on_cpu=True, writes_argument=2)
 ATTENTION = _operation("attention", attention, _attention_cases, on_cpu=True)
-ACTIVATION = _operation("activation", silu_gate, _activation_cases, on_cpu=True)
+ACTIVATION = _operation("activation", activate, _activation_cases, on_cpu=True)
 GATHER = _operation("gather", gather_columns, _gather_cases, on_cpu=False)

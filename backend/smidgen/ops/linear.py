@@ -1,4 +1,4 @@
-"""Linear layers: a kernel for each weight type, bound to one weight."""
+"""Linear layers: the kernels for each weight type, bound to one weight."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,70 +9,85 @@ import torch
 
 from smidgen.ops.selection import Operation, Run, gluon_kernel, kernel_module, numba_kernel, triton_kernel
 from smidgen.ops.target import Target
-from smidgen.weights import DenseWeight, IntWeight
+from smidgen.weights import DenseWeight, FloatWeight, IntWeight
+from smidgen_kernels.activation.reference import Activation
 from smidgen_kernels.dense_matmul.reference import dense_matmul
-from smidgen_kernels.int_matmul.reference import IntMatrix, int_matmul
+from smidgen_kernels.packed_matmul.reference import QuantizedMatrix, packed_matmul
 
-WeightType = TypeVar("WeightType", DenseWeight, IntWeight)
+WeightType = TypeVar("WeightType", covariant=True)
+Quantized = IntWeight | FloatWeight
 CPU_TEST_ROWS = (1, 3, 33)  # one for each path of the CPU kernels
+FUSED_GATES = (Activation("silu", gated=True), Activation("gelu_tanh", gated=True))
 
 
 @dataclass(frozen=True)
 class Linear(Generic[WeightType]):
     weight: WeightType
-    silu_gate: Run | None = None  # when the outputs are gate then up: the activation, for kernels that do not fuse it
+    activation: Activation | None = None
+    activate: Run | None = None  # the activation's own kernel
+
+    @property
+    def fused(self) -> tuple[str | None, Run | None]:
+        """The gate that a GPU kernel applies itself, and what is left to run after it."""
+        if self.activation and self.activation in FUSED_GATES:
+            return self.activation.function, None
+        return None, self.activate
 
 
 @dataclass(frozen=True)
 class Matmul:
     kernel: Run
     matrix: Any  # in the kernel's own layout
-    activation: Run | None
+    activate: Run | None
 
     @property
     def nbytes(self) -> int:
         return self.matrix.nbytes
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        y = self.kernel(x, self.matrix)
-        return self.activation(y) if self.activation else y
+    def __call__(self, x: torch.Tensor, *arguments: Any) -> torch.Tensor:
+        y = self.kernel(x, self.matrix, *arguments)
+        return self.activate(y) if self.activate else y
 
 
-def _matrix(weight: IntWeight) -> IntMatrix:
+def matrix_of(weight: Quantized) -> QuantizedMatrix:
     assert weight.group_size, "sorted_by_group() comes first"
-    return IntMatrix(weight.codes, weight.scales, weight.zeros, weight.shape[1], weight.bits, weight.group_size)
+    shared = (weight.codes, weight.scales, weight.shape[1], weight.bits, weight.group_size)
+    if isinstance(weight, IntWeight):
+        return QuantizedMatrix(*shared, zeros=weight.zeros)
+    return QuantizedMatrix(*shared, table=weight.table, output_scales=weight.output_scales)
 
 
-def _int_reference(target: Target, linear: Linear[IntWeight]) -> Run:
-    return Matmul(int_matmul, _matrix(linear.weight), linear.silu_gate)
+def _packed_reference(target: Target, linear: Linear[Quantized]) -> Run:
+    return Matmul(packed_matmul, matrix_of(linear.weight), linear.activate)
 
 
-def _int_gpu(module: str, target: Target, linear: Linear[IntWeight]) -> Run:
-    packed = kernel_module("int_matmul.packing").pack(_matrix(linear.weight), target.dtype, bool(linear.silu_gate))
-    return Matmul(partial(kernel_module(f"int_matmul.{module}").int_matmul, gpu=target.gpu), packed, None)
+def _packed_gpu(module: str, target: Target, linear: Linear[Quantized]) -> Run:
+    gate, activate = linear.fused
+    packed = kernel_module("packed_matmul.packing").pack(matrix_of(linear.weight), target.dtype, gate)
+    return Matmul(partial(kernel_module(f"packed_matmul.{module}").packed_matmul, gpu=target.gpu), packed, activate)
 
 
-def _int_numba(target: Target, linear: Linear[IntWeight]) -> Run:
-    kernel = kernel_module("int_matmul.cpu_kernel")
-    return Matmul(kernel.int_matmul, kernel.pack(_matrix(linear.weight)), linear.silu_gate)
+def _packed_numba(target: Target, linear: Linear[Quantized]) -> Run:
+    kernel = kernel_module("packed_matmul.cpu_kernel")
+    return Matmul(kernel.packed_matmul, kernel.pack(matrix_of(linear.weight)), linear.activate)
 
 
-def _int_cases(target: Target, linear: Linear[IntWeight]) -> Iterator[tuple[torch.Tensor]]:
+def _packed_cases(target: Target, linear: Linear[Quantized]) -> Iterator[tuple[torch.Tensor]]:
     (outputs, inputs), counts = linear.weight.shape, CPU_TEST_ROWS
     if target.device.type == "cuda":
-        tiles = kernel_module("int_matmul.tiles")
+        tiles = kernel_module("packed_matmul.tiles")
         counts = tiles.rows_covering_choices(target.gpu, target.max_tokens, outputs, inputs)
     return ((target.random(rows, inputs),) for rows in counts)
 
 
 def _dense_reference(target: Target, linear: Linear[DenseWeight]) -> Run:
-    return Matmul(dense_matmul, linear.weight.values.to(target.dtype), linear.silu_gate)
+    return Matmul(dense_matmul, linear.weight.values.to(target.dtype), linear.activate)
 
 
 def _dense_numba(target: Target, linear: Linear[DenseWeight]) -> Run:
     values = linear.weight.values
     matrix = values if values.dtype == torch.bfloat16 else values.float()
-    return Matmul(kernel_module("dense_matmul.cpu_kernel").dense_matmul, matrix, linear.silu_gate)
+    return Matmul(kernel_module("dense_matmul.cpu_kernel").dense_matmul, matrix, linear.activate)
 
 
 def _dense_cases(target: Target, linear: Linear[DenseWeight]) -> Iterator[tuple[torch.Tensor]]:
@@ -81,12 +96,13 @@ def _dense_cases(target: Target, linear: Linear[DenseWeight]) -> Iterator[tuple[
 
 INT_MATMUL = Operation(
     "int_matmul",
-    _int_reference,
+    _packed_reference,
     (
-        gluon_kernel(partial(_int_gpu, "gluon_kernel")),
-        triton_kernel(partial(_int_gpu, "triton_kernel")),
-        numba_kernel(_int_numba),
+        gluon_kernel(partial(_packed_gpu, "gluon_kernel")),
+        triton_kernel(partial(_packed_gpu, "triton_kernel")),
+        numba_kernel(_packed_numba),
     ),
-    _int_cases,
+    _packed_cases,
 )
+FLOAT_MATMUL = Operation("float_matmul", _packed_reference, (), _packed_cases)
 DENSE_MATMUL = Operation("dense_matmul", _dense_reference, (numba_kernel(_dense_numba),), _dense_cases)

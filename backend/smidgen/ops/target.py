@@ -15,6 +15,7 @@ class Target:
     device: torch.device
     dtype: torch.dtype
     max_tokens: int  # in one step
+    fp8_arithmetic: bool = True  # where the card has it and the weights ask for it
     posing_as: "Gpu | None" = None  # run another card's variants
 
     @cached_property

@@ -69,7 +69,7 @@ def start_runner(load: Load, report: Callable[[Progress], None]) -> tuple[Runner
         raise ConfigError(f"max_context is {max_context}, but the model allows at most {spec.max_context}")
     device = _choose_device(config)
     max_batch_size, max_step_tokens = _step_limits(config, device)
-    target = Target(device, _choose_dtype(config, spec, device), max_step_tokens)
+    target = Target(device, _choose_dtype(config, spec, device), max_step_tokens, config.fp8_arithmetic)
     checkpoint = Checkpoint(load.folder, config.quantization, device)
 
     report(Progress("testing kernels", 0, 1))

@@ -1,22 +1,33 @@
 """The canonical forms of a linear layer's weight. Fusion and act-order are index operations on them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from smidgen.weights.dense import DenseWeight
+from smidgen.weights.floating import E2M1, E4M3, NF4, FloatWeight
+from smidgen.weights.grouped import pack_codes, unpack_codes
 from smidgen.weights.integer import IntWeight
 
-Weight = DenseWeight | IntWeight
+Weight = DenseWeight | IntWeight | FloatWeight
 
 
 def concat(parts: Sequence[Weight]) -> Weight | None:
     """One weight with the outputs of all, or None where no single weight can hold them."""
     if len(parts) == 1:
         return parts[0]
-    if len(dense := [part for part in parts if isinstance(part, DenseWeight)]) == len(parts):
-        return DenseWeight.concat(dense)
-    if len(integer := [part for part in parts if isinstance(part, IntWeight)]) == len(parts):
-        return IntWeight.concat(integer)
-    return None
+    kind: Any = type(parts[0])
+    return kind.concat(parts) if all(type(part) is kind for part in parts) else None
 
 
-__all__ = ["DenseWeight", "IntWeight", "Weight", "concat"]
+__all__ = [
+    "E2M1",
+    "E4M3",
+    "NF4",
+    "DenseWeight",
+    "FloatWeight",
+    "IntWeight",
+    "Weight",
+    "concat",
+    "pack_codes",
+    "unpack_codes",
+]

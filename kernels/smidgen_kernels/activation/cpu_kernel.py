@@ -22,7 +22,7 @@ def _silu_gate(gate_up: Any) -> Any:
     return y
 
 
-def silu_gate(gate_up: torch.Tensor) -> torch.Tensor:
-    if gate_up.numel() > FEW_VALUES:
-        return reference.silu_gate(gate_up)
+def activate(gate_up: torch.Tensor, activation: reference.Activation) -> torch.Tensor:
+    if gate_up.numel() > FEW_VALUES or activation != ("silu", True):
+        return reference.activate(gate_up, activation)
     return torch.from_numpy(_silu_gate(gate_up.numpy()))

@@ -2,6 +2,7 @@ import torch
 import triton
 import triton.language as tl
 
+from smidgen_kernels.activation.reference import Activation
 from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div
 
 BLOCK = 1024
@@ -16,7 +17,7 @@ def _silu_gate(GATE_UP: tl.tensor, Y: tl.tensor, width: tl.tensor, BLOCK: tl.con
     tl.store(Y + row * width + column, gate * tl.sigmoid(gate) * up, column < width)
 
 
-def silu_gate(gate_up: torch.Tensor, gpu: Gpu) -> torch.Tensor:
+def activate(gate_up: torch.Tensor, activation: Activation, gpu: Gpu) -> torch.Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     y = gate_up.new_empty(rows, width)
     _silu_gate[rows, ceil_div(width, BLOCK)](gate_up, y, width, BLOCK, **gpu.chaining)

@@ -19,9 +19,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.extra.cuda import gdc_wait
 
 from smidgen_kernels.gpu import Gpu, ceil_div
-from smidgen_kernels.int_matmul import tiles, triton_kernel
-from smidgen_kernels.int_matmul.output import place_tile, silu_gate, with_aligned_rows
-from smidgen_kernels.int_matmul.packing import PackedMatrix, expand
+from smidgen_kernels.packed_matmul import tiles, triton_kernel
+from smidgen_kernels.packed_matmul.output import place_tile, silu_gate, with_aligned_rows
+from smidgen_kernels.packed_matmul.packing import PackedMatrix, expand
 
 ROWS = gl.constexpr(tiles.TALL_ROWS)
 BAND = gl.constexpr(8)
@@ -111,7 +111,7 @@ def _multiply(
 
 
 @gluon.jit(do_not_specialize=["row_tiles", "output_tiles", "steps"])
-def _tall_int_matmul(
+def _tall_packed_matmul(
     X: tma.tensor_descriptor,
     CODES: tma.tensor_descriptor,
     GROUPS: tma.tensor_descriptor,
@@ -157,11 +157,11 @@ def _descriptor(tensor: torch.Tensor, *block: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(tensor, list(block), layout)
 
 
-def tall_int_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
+def tall_packed_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
     def launch(x: torch.Tensor, y: torch.Tensor) -> None:
         width = 32 if matrix.gated else 64  # of y, for one warpgroup
         row_tiles, output_tiles = ceil_div(len(x), tiles.TALL_ROWS), ceil_div(y.shape[1], 2 * width)
-        _tall_int_matmul[(min(gpu.processors, row_tiles * output_tiles),)](
+        _tall_packed_matmul[(min(gpu.processors, row_tiles * output_tiles),)](
             _descriptor(x, tiles.TALL_ROWS, 64), _descriptor(matrix.codes.flatten(0, 2), 64, 4 * matrix.bits),
             _descriptor(matrix.groups.flatten(), 128), _descriptor(y, tiles.TALL_ROWS, width),
             row_tiles, output_tiles, matrix.codes.shape[1], matrix.groups.shape[1], matrix.bits, matrix.group_size,
@@ -171,9 +171,9 @@ def tall_int_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch.Te
     return with_aligned_rows(x, matrix, launch)
 
 
-def int_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
+def packed_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
     """This kernel in place of the tallest tile, and the Triton kernel for the rest."""
     tile, split = tiles.choose(gpu, len(x), matrix.groups.shape[1], x.shape[1])
     if tile.rows == tiles.TALL_ROWS:
-        return tall_int_matmul(x, matrix, gpu)
-    return triton_kernel.int_matmul_with(x, matrix, gpu, tile, split)
+        return tall_packed_matmul(x, matrix, gpu)
+    return triton_kernel.packed_matmul_with(x, matrix, gpu, tile, split)

@@ -9,9 +9,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from smidgen_kernels.gpu import PTX, Gpu, arrival_counters, arrives_last, ceil_div
-from smidgen_kernels.int_matmul.output import place_tile, silu_gate, with_aligned_rows
-from smidgen_kernels.int_matmul.packing import PackedMatrix, expand, scales_of, side_by_side
-from smidgen_kernels.int_matmul.tiles import Tile, choose
+from smidgen_kernels.packed_matmul.output import place_tile, silu_gate, with_aligned_rows
+from smidgen_kernels.packed_matmul.packing import PackedMatrix, expand, scales_of, side_by_side
+from smidgen_kernels.packed_matmul.tiles import Tile, choose
 
 # A NaN that no arithmetic gives. In the mailboxes it stands for a part that has not arrived.
 ABSENT = tl.constexpr(-1)
@@ -91,7 +91,7 @@ def _sum_parts(parts: tl.tensor, live: tl.tensor, split: tl.tensor, MAX_SPLIT: t
 
 
 @triton.jit(do_not_specialize=["rows", "steps", "gated"])
-def _int_matmul(
+def _packed_matmul(
     X: tl.tensor,
     CODES: tl.tensor,
     GROUPS: tl.tensor,
@@ -181,11 +181,11 @@ def _int_matmul(
             _store(Y, _sum_parts(parts, m < rows, split, MAX_SPLIT)[0], m, rows, first_output, width, gated)
 
 
-def int_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
-    return int_matmul_with(x, matrix, gpu, *choose(gpu, len(x), matrix.groups.shape[1], x.shape[1]))
+def packed_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
+    return packed_matmul_with(x, matrix, gpu, *choose(gpu, len(x), matrix.groups.shape[1], x.shape[1]))
 
 
-def int_matmul_with(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu, tile: Tile, split: int) -> torch.Tensor:
+def packed_matmul_with(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu, tile: Tile, split: int) -> torch.Tensor:
     def launch(x: torch.Tensor, y: torch.Tensor) -> None:
         (rows, inputs), (groups, padded_outputs) = x.shape, matrix.groups.shape
         tiles = ceil_div(rows, tile.rows) * ceil_div(y.shape[1] * (1 + matrix.gated), tile.outputs)
@@ -193,7 +193,7 @@ def int_matmul_with(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu, tile: Tile,
         polls = tile.rows <= 16  # polling larger tiles takes too many registers
         assert not polls or part_words <= MAILBOX_WORDS
         tma = gpu.is_hopper and tile.rows >= 32
-        _int_matmul[tiles, split](
+        _packed_matmul[tiles, split](
             TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]) if tma else x, matrix.codes, matrix.groups, y,
             _mailboxes(x.device) if polls else x.new_empty(part_words, dtype=torch.int32), arrival_counters(x.device),
             rows, inputs, y.shape[1], padded_outputs, groups * matrix.group_size // tile.depth, int(matrix.gated),

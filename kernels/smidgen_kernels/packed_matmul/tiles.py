@@ -4,7 +4,7 @@ import functools
 from typing import NamedTuple
 
 from smidgen_kernels.gpu import Gpu, ceil_div
-from smidgen_kernels.int_matmul.packing import OUTPUT_PADDING
+from smidgen_kernels.packed_matmul.packing import OUTPUT_PADDING
 
 _LARGEST_TEST = 1 << 26  # values in a result
 MIN_PART_INPUTS = 512

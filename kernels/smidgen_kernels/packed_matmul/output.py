@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from smidgen_kernels.gpu import ceil_div
-from smidgen_kernels.int_matmul.packing import PackedMatrix
+from smidgen_kernels.packed_matmul.packing import PackedMatrix
 
 
 @triton.jit

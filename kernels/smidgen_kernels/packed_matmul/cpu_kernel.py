@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from smidgen_kernels.cpu import FEW_ROWS, dot, inlined, matmul_by_blocks, parallel, parallel_for
-from smidgen_kernels.int_matmul.reference import IntMatrix
+from smidgen_kernels.packed_matmul.reference import QuantizedMatrix
 
 OUTPUTS_PER_TASK = 16  # they share one buffer
 
@@ -27,7 +27,7 @@ class PackedMatrix:
         return self.codes.nbytes + self.scales.nbytes + self.zeros.nbytes
 
 
-def pack(matrix: IntMatrix) -> PackedMatrix:
+def pack(matrix: QuantizedMatrix) -> PackedMatrix:
     codes = matrix.grouped_codes()
     if matrix.bits == 4:
         low, high = codes.chunk(2, -1)
@@ -106,7 +106,7 @@ def _multiply_one(group_size: int, width: int) -> Callable[..., np.ndarray]:
     return multiply
 
 
-def int_matmul(x: torch.Tensor, matrix: PackedMatrix) -> torch.Tensor:
+def packed_matmul(x: torch.Tensor, matrix: PackedMatrix) -> torch.Tensor:
     if len(x) == 1:
         multiply = _multiply_one(matrix.group_size, matrix.codes.shape[2])
         return torch.from_numpy(multiply(x.numpy(), matrix.codes, matrix.scales, matrix.zeros))

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from smidgen_kernels.gpu import PTX, ceil_div
-from smidgen_kernels.int_matmul.reference import IntMatrix
+from smidgen_kernels.packed_matmul.reference import QuantizedMatrix
 
 OUTPUT_PADDING = 128  # the widest tile
 INPUT_PADDING = 128  # the deepest step
@@ -42,7 +42,7 @@ def expansion_offset(bits: int, bfloat16: bool) -> int:
     return 1024 if not bfloat16 else 128 if bits == 4 else -128
 
 
-def pack(matrix: IntMatrix, dtype: torch.dtype, gated: bool) -> PackedMatrix:
+def pack(matrix: QuantizedMatrix, dtype: torch.dtype, gated: bool) -> PackedMatrix:
     """With `gated`, the outputs are gate then up, and the kernel will give silu(gate) * up."""
     outputs = matrix.outputs // 2 if gated else matrix.outputs
     groups = ceil_div(matrix.inputs, INPUT_PADDING) * INPUT_PADDING // matrix.group_size

@@ -1,0 +1,1 @@
+"""Send each token to its likeliest experts, and add up what they give."""

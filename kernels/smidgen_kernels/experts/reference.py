@@ -1,0 +1,46 @@
+"""A pair is a token and one of its experts. The experts work on a row for each pair, sorted by expert."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+
+
+class Routing(NamedTuple):
+    experts: torch.Tensor  # int32 [tokens, top_k]
+    shares: torch.Tensor  # float32 [tokens, top_k]
+    rows: torch.Tensor  # int32 [tokens, top_k]: each pair's row
+    starts: torch.Tensor  # int32 [experts + 1]: each expert's first row, ending in the number of rows
+
+
+def route(logits: torch.Tensor, top_k: int, normalize: bool) -> Routing:
+    """Of experts that tie, the first is taken."""
+    experts = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    shares = logits.float().softmax(1).gather(1, experts)
+    by_expert, pairs = experts.flatten().sort(stable=True)
+    starts = torch.searchsorted(by_expert, torch.arange(logits.shape[1] + 1, device=logits.device), out_int32=True)
+    rows = pairs.argsort().view_as(experts).int()
+    return Routing(experts.int(), shares / shares.sum(1, keepdim=True) if normalize else shares, rows, starts)
+
+
+def dispatch(x: torch.Tensor, routing: Routing, orders: torch.Tensor | None) -> torch.Tensor:
+    """Each pair's row of x. `orders` is [experts, inputs]: the columns as each expert wants them."""
+    pairs = routing.rows.flatten().argsort()
+    rows = x[pairs // routing.rows.shape[1]]
+    return rows if orders is None else rows.gather(1, orders[routing.experts.flatten()[pairs]].long())
+
+
+def each_expert(
+    x: torch.Tensor, starts: torch.Tensor, experts: Sequence[Callable[[torch.Tensor], torch.Tensor]]
+) -> torch.Tensor:
+    """Each expert on its own rows. It reads `starts` on the host, which a CUDA graph cannot record."""
+    spans = pairwise(starts.tolist())
+    # Copied, because a kernel is compiled anew for an address that is aligned differently.
+    return torch.cat(
+        [run(x[start:end].clone()) for run, (start, end) in zip(experts, spans, strict=True) if start < end]
+    )
+
+
+def combine(y: torch.Tensor, routing: Routing) -> torch.Tensor:
+    return (y[routing.rows] * routing.shares[..., None]).sum(1).to(y.dtype)

@@ -1,0 +1,53 @@
+"""The variants of the Triton kernels that have no weight matrix."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from smidgen.ops import Activation, LayerShape, layer
+from smidgen.ops.sampling import SAMPLE
+from smidgen.ops.selection import self_test
+
+SHAPE = LayerShape(hidden=576, heads=6, kv_heads=2, head_size=64, page_size=16)
+# Each power of two, and sizes between them; groups of 1, 3, 4 and 20 query heads.
+HEADS = [(4, 4, 64), (6, 2, 80), (20, 1, 96), (2, 2, 100), (8, 2, 128), (2, 1, 256)]
+WIDTHS = (100, 576, 2048, 4096, 5120, 16384)
+
+
+@dataclass(frozen=True)
+class OperationVariant:
+    operation: object
+    problem: object
+    label: str
+
+    def __str__(self):
+        return f"{self.operation.name}-{self.label}"
+
+    def _run(self, target):
+        return self.operation.kernels[0].prepare(target, self.problem)
+
+    def launch(self, target):
+        for case in self.operation.cases(target, self.problem):
+            self._run(target)(*case)
+
+    def check(self, target):
+        self_test(self.operation, self._run(target), target, self.problem)
+
+
+def layer_variants():
+    shape = partial(replace, SHAPE)
+    return [
+        *(
+            OperationVariant(operation, shape(heads=heads, kv_heads=kv_heads, head_size=size), f"d{size}")
+            for operation in (layer.ATTENTION, layer.ROPE)
+            for heads, kv_heads, size in HEADS
+        ),
+        *(OperationVariant(layer.NORM, shape(hidden=width), str(width)) for width in WIDTHS),
+        *(OperationVariant(layer.ACTIVATION, (Activation("silu", True), width), str(width)) for width in (1001, 1536)),
+        OperationVariant(layer.GATHER, SHAPE, "any"),
+        *(OperationVariant(SAMPLE, size, str(size)) for size in (5003, 8192)),
+    ]
+
+
+def interpretable_layer_variants():
+    """Attention is slow in the interpreter."""
+    return [each for each in layer_variants() if each.operation is not layer.ATTENTION or each.label == "d96"]
