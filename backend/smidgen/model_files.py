@@ -1,6 +1,7 @@
 """Which files of a model folder hold its weights and settings. Shared by the downloader and the loader."""
 
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,14 @@ from typing import Any
 from smidgen.errors import CheckpointError
 
 WEIGHT_INDEX_SUFFIX = ".safetensors.index.json"
+SETTINGS_FILES = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's, and AutoAWQ's first
+_NUMBERED_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\.safetensors")
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(23) == b"version https://git-lfs":
+            raise CheckpointError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -15,28 +24,71 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
+        refuse_lfs_pointer(path)
         raise CheckpointError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return content
 
 
-def weights_entry(names: Collection[str], model: str) -> str:
-    """Of a model's top-level file names, the one safetensors file or shard index to load."""
-    for usual in ("model.safetensors", "model" + WEIGHT_INDEX_SUFFIX):
-        if usual in names:
-            return usual
-    # AutoGPTQ names its files after the settings, as in gptq_model-4bit-128g.safetensors.
+def quantization_settings(folder: Path) -> dict[Path, dict[str, Any]]:
+    """By file, with config.json first. Each may hold what the others leave out."""
+    source = folder / "config.json"
+    config, found = read_json(source), {}
+    text_config = config["text_config"] if isinstance(config.get("text_config"), dict) else {}
+    for holder, key in (
+        (text_config, "quantization_config"),
+        (config, "compression_config"),
+        (config, "quantization_config"),  # the last that there is counts
+    ):
+        if not isinstance(settings := holder.get(key), dict | None):
+            raise CheckpointError(f"{source}: {key} must be a JSON object")
+        if settings:
+            found[source] = settings
+    for path in (folder / name for name in SETTINGS_FILES):
+        if path.exists() and (settings := read_json(path)):
+            found[path] = settings
+    return found
+
+
+def _stated_stems(folder: Path, key: str, pattern: str) -> list[str]:
+    """File names, less their suffix, made from each set of quantization settings that has `key`."""
+    stated = quantization_settings(folder).values()
+    return [pattern.format_map({"group_size": -1} | settings) for settings in stated if settings.get(key)]
+
+
+def weight_entries(names: Collection[str], folder: Path, model: str) -> list[str]:
+    """Of a model's top-level file names, the shard index or the safetensors files to load.
+
+    `folder` must already hold the settings, which may say which of several is meant.
+    """
+
+    def first_of(stems: list[str]) -> list[str]:
+        wanted = (stem + suffix for stem in stems for suffix in (".safetensors", WEIGHT_INDEX_SUFFIX))
+        return [name for name in wanted if name in names][:1]
+
+    named = (
+        _stated_stems(folder, "model_file_base_name", "{model_file_base_name}") if SETTINGS_FILES[0] in names else []
+    )
+    if entry := first_of([*named, "model"]):
+        return entry
     indexes = sorted(name for name in names if name.endswith(WEIGHT_INDEX_SUFFIX))
-    singles = sorted(name for name in names if name.endswith(".safetensors"))
+    singles = sorted(name for name in names if name.endswith(".safetensors") and name != "adapter_model.safetensors")
+    shard_sets = {shard.groups() for name in singles if (shard := _NUMBERED_SHARD.fullmatch(name))}
+    if not indexes and len(shard_sets) == 1:
+        stem, total = shard_sets.pop()
+        return [f"{stem}-{number:05}-of-{total}.safetensors" for number in range(1, int(total) + 1)]
+    # AutoGPTQ names its files after the settings, as in gptq_model-4bit-128g.safetensors.
     found = indexes or [name for name in singles if name.startswith("gptq_model")] or singles
     if len(found) == 1:
-        return found[0]
+        return found
+    if found and (entry := first_of(_stated_stems(folder, "bits", "gptq_model-{bits}bit-{group_size}g"))):
+        return entry
     if found:
         raise CheckpointError(
             f"{model} has several weight files and no index that says which to load: {', '.join(found)}. "
-            f"Keep one, or add model{WEIGHT_INDEX_SUFFIX}"
+            f"Keep one, name it as model_file_base_name in {SETTINGS_FILES[0]}, or add model{WEIGHT_INDEX_SUFFIX}"
         )
     others = sorted(name for name in names if name.endswith((".bin", ".pt", ".pth", ".gguf")))
     hint = f"; it has {others[0]}, which must be converted to safetensors first" if others else ""
@@ -55,5 +107,6 @@ def shard_names(index: Path) -> list[str]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    entry = weights_entry([path.name for path in folder.iterdir()], str(folder))
-    return [folder / name for name in (shard_names(folder / entry) if entry.endswith(WEIGHT_INDEX_SUFFIX) else [entry])]
+    entries = weight_entries([path.name for path in folder.iterdir()], folder, str(folder))
+    is_index = entries[0].endswith(WEIGHT_INDEX_SUFFIX)
+    return [folder / name for name in (shard_names(folder / entries[0]) if is_index else entries)]

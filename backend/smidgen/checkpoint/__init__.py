@@ -1,5 +1,6 @@
 """Files on disk to canonical weights, with one reader for each format."""
 
+from smidgen.checkpoint.formats import is_quantized
 from smidgen.checkpoint.reader import Checkpoint
 
-__all__ = ["Checkpoint"]
+__all__ = ["Checkpoint", "is_quantized"]

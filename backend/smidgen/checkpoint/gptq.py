@@ -1,118 +1,179 @@
 """GPTQ. The tensors decide the bits and the groups; the settings are only checked against them."""
 
-import logging
-from collections import ChainMap
+import os
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
 
 import torch
-from pydantic import AliasChoices, BaseModel, Field
 
-from smidgen.checkpoint.tensors import Tensors
-from smidgen.errors import CheckpointError
-from smidgen.weights import IntWeight, unpack_codes
+from smidgen.checkpoint.bit_fields import canonical_bits, canonical_codes, words_for
+from smidgen.checkpoint.format_reader import FormatReader, StatedSettings
+from smidgen.checkpoint.gptq_settings import GptqSettings, ModuleSettings
+from smidgen.checkpoint.gptq_zeros import (
+    SUBTRACTS_3_BITS_BY_FIELD,
+    USES_EACH_MODULES_WIDTH,
+    WORD_OFFSETS,
+    StoredZeros,
+    is_far_likelier,
+)
+from smidgen.checkpoint.groups import check_groups, consecutive_groups, find_group_size
+from smidgen.checkpoint.json_fields import parse_json
+from smidgen.checkpoint.tensors import INDICES, Tensors
+from smidgen.weights import IntWeight
 
-log = logging.getLogger(__name__)
+WIDTHS = (4, 8, 3, 2)
+TGI_NAMES = {"bits": "gptq_bits", "group_size": "gptq_groupsize"}  # of its tensors; in capitals, of its variables
 
-
-class GptqSettings(BaseModel):
-    bits: int | None = None
-    group_size: int | None = None
-    desc_act: bool | None = None
-    sym: bool | None = None
-    checkpoint_format: Literal["gptq", "gptq_v2"] = Field(
-        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
-    )
-    is_marlin_format: Literal[False, None] = None
-    dynamic: dict[str, Any] | None = None  # with it, modules may differ from the settings above
-    meta: dict[str, Any] | None = None
-
-    @classmethod
-    def merge(cls, by_file: dict[Path, "GptqSettings"]) -> "GptqSettings":
-        """The first file that gives a key decides it. No tensor shows the format, so on that they must agree."""
-        given = {source: each.model_dump(exclude_unset=True, exclude_none=True) for source, each in by_file.items()}
-        formats = {source: keys["checkpoint_format"] for source, keys in given.items() if "checkpoint_format" in keys}
-        if len(set(formats.values())) > 1:
-            claims = " and ".join(f"{value} in {source}" for source, value in formats.items())
-            raise CheckpointError(f"checkpoint_format is {claims}; correct the one that is wrong")
-        return cls(**ChainMap(*given.values()))
+Claims = dict[str, dict[Path | str, int]]  # each setting's value by who states it, the one that counts most first
 
 
-class GptqReader:
-    def __init__(self, tensors: Tensors, settings: GptqSettings) -> None:
-        self._tensors, self._settings = tensors, settings
-        self._warned: set[str] = set()
+class GptqReader(FormatReader):
+    name = "gptq"
+
+    def __init__(self, tensors: Tensors, stated: StatedSettings) -> None:
+        super().__init__(tensors, stated)
+        by_file = {source: parse_json(GptqSettings, each, source) for source, each in stated.items()}
+        self._settings = GptqSettings.merge(by_file)
+        self._claims: Claims = {
+            key: {source: value for source, each in by_file.items() if (value := getattr(each, key)) is not None}
+            for key in ModuleSettings.model_fields
+        }
+        for key, name in TGI_NAMES.items():
+            if name in tensors:
+                self._claims[key][f"The tensor {name}"] = int(tensors.read_number(name, INDICES))
+            if text := os.environ.get(variable := name.upper()):
+                try:
+                    self._claims[key][variable] = int(text)
+                except ValueError:
+                    self.say_once(variable, f"Ignoring {variable}: {text!r} is not a whole number.")
 
     def holds(self, module: str) -> bool:
-        return f"{module}.qweight" in self._tensors
+        return f"{module}.qweight" in self.tensors or f"{module}.qzeros" in self.tensors
 
     def read(self, module: str, outputs: int, inputs: int) -> IntWeight:
-        tensors = self._tensors
+        tensors, claims = self.tensors, self._claims_about(module)
         words = tensors.read(f"{module}.qweight", (None, outputs), [torch.int32])
-        bits = 32 * len(words) // inputs
-        if bits not in (4, 8) or bits * inputs != 32 * len(words):
+        bits = next((bits for bits in WIDTHS if words_for(inputs, bits) == len(words)), None)
+        if bits is None:
             raise tensors.error(
                 f"{module}.qweight",
                 f"has {len(words)} rows for {inputs} inputs, which makes {32 * len(words) / inputs:g} bits a weight; "
-                "GPTQ is served at 4 and 8 bits",
+                "GPTQ is served at 2, 3, 4 and 8 bits",
             )
-        self._warn_if_different("bits", self._settings.bits, bits, module)
+        self._compare(claims, "bits", bits, module)
         scales = tensors.read(f"{module}.scales", (None, outputs))
-        zeros = self._zeros(module, len(scales), outputs, bits)
-        groups = self._groups(module, len(scales), inputs)
-        return IntWeight(words.T.contiguous().view(torch.uint8), scales.T.contiguous(), zeros, groups, bits)
+        zero_words = tensors.read(f"{module}.qzeros", (len(scales), words_for(outputs, bits)), [torch.int32])
+        zeros = self._zeros(module, StoredZeros(zero_words, bits, outputs), claims)
+        groups = self._groups(module, len(scales), inputs, claims)
+        codes = canonical_codes(words.T, bits, inputs)
+        return IntWeight(codes, scales.T.contiguous(), zeros.T.contiguous(), groups, canonical_bits(bits))
 
-    def _groups(self, module: str, count: int, inputs: int) -> torch.Tensor:
-        name, stated = f"{module}.g_idx", self._settings.group_size
-        stated_size = inputs if stated == -1 else stated and min(stated, inputs)
-        if name in self._tensors:
-            groups = self._tensors.read(name, (inputs,), [torch.int32, torch.int64]).cpu().long()
-        elif self._settings.desc_act and count > 1:
-            raise self._tensors.error(name, "is missing, and desc_act says that the groups are not consecutive")
-        elif stated_size and -(-inputs // stated_size) == count:
-            groups = torch.arange(inputs) // stated_size
-        elif inputs % count == 0:
-            groups = torch.arange(inputs) // (inputs // count)
-        else:
-            raise self._tensors.error(name, f"is missing, and group_size {stated} does not give {count} groups")
-        if groups.min() != 0 or groups.max() != count - 1:
-            raise self._tensors.error(
-                name, f"names groups {int(groups.min())} to {int(groups.max())}; the scales have 0 to {count - 1}"
-            )
-        if (size := int(groups.bincount().max())) != stated_size:
-            self._warn_if_different("group_size", stated, -1 if count == 1 else size, module)
+    def _claims_about(self, module: str) -> Claims:
+        if (found := self._settings.override_of(module)) is None:
+            return self._claims
+        pattern, override = found
+        if pattern.startswith("-:"):
+            self.say_once(pattern, f"dynamic says that {pattern} is left out, but {module} is quantized. Using it.")
+        given = override.model_dump(exclude_none=True)
+        return self._claims | {key: {f"dynamic's {pattern}": value} for key, value in given.items()}
+
+    def _compare(self, claims: Claims, key: str, found: int, module: str) -> None:
+        for source, stated in claims[key].items():
+            if stated != found:
+                self.warn_of_setting(source, key, stated, found, module)
+
+    def _groups(self, module: str, count: int, inputs: int, claims: Claims) -> torch.Tensor:
+        tensors, name = self.tensors, f"{module}.g_idx"
+        stored = tensors.read_on_cpu(name, (inputs,), INDICES) if name in tensors else None
+        if stored is not None and stored.any():
+            groups = check_groups(tensors, name, stored, count)
+        elif count > 1 and any(claims["desc_act"].values()):
+            state = "missing" if stored is None else "all 0"
+            raise tensors.error(name, f"is {state}, and desc_act says that the groups are not consecutive")
+        else:  # some writers leave it out, or fill it with 0, where the groups are consecutive
+            size = find_group_size(tensors, f"{module}.scales", inputs, count, claims["group_size"].values())
+            groups = consecutive_groups(inputs, size)
+        size = -1 if count == 1 else int(groups.bincount().max())
+        for source, stated in claims["group_size"].items():
+            if size != (-1 if stated >= inputs else stated):
+                self.warn_of_setting(source, "group_size", stated, size, module)
+        if not all(claims["desc_act"].values()) and (groups.diff() < 0).any():
+            self._compare(claims, "desc_act", True, module)
         return groups
 
-    def _zeros(self, module: str, groups: int, outputs: int, bits: int) -> torch.Tensor:
-        name, settings = f"{module}.qzeros", self._settings
-        words = self._tensors.read(name, (groups, -(-outputs * bits // 32)), [torch.int32])
-        if settings.checkpoint_format == "gptq":
-            # v1 stores zero - 1. Where that underflows, GPTQModel borrows from the next field, which adding to whole
-            # words undoes. AutoGPTQ fills all the higher fields with ones instead, and their values are lost.
-            writer_borrows = "gptqmodel" in str((settings.meta or {}).get("quantizer")).lower()
-            if not writer_borrows and (words >> 32 - 2 * bits == -1).any():
-                raise self._tensors.error(
-                    name,
-                    "lost zero points when it was written: AutoGPTQ overwrites those beside a zero point of 0. "
-                    "Quantize the model again with GPTQModel, or with sym=True",
-                )
-            words = words + (0x11111111 if bits == 4 else 0x01010101)
-        zeros = unpack_codes(words.view(torch.uint8), bits, outputs)
+    def _zeros(self, module: str, stored: StoredZeros, claims: Claims) -> torch.Tensor:
+        name, version, midpoint = f"{module}.qzeros", self._settings.checkpoint_format, 2 ** (stored.bits - 1)
+        zeros = stored.as_v2() if version == "gptq_v2" else self._v1_zeros(module, stored)
+        lowest, highest = torch.stack(zeros.aminmax()).tolist()
+        if lowest == highest == midpoint:
+            return zeros
         # Symmetric zero points all lie at the midpoint. All alike elsewhere, they have a wrong offset.
-        lowest, highest, midpoint = int(zeros.min()), int(zeros.max()), 2 ** (bits - 1)
-        if lowest == highest != midpoint and settings.sym is not False:
-            raise self._tensors.error(
+        if lowest == highest and all(claims["sym"].values()):
+            raise self.tensors.error(
                 name,
-                f"gives the zero point {lowest} throughout when read as {settings.checkpoint_format}, but symmetric "
+                f"gives the zero point {lowest} throughout when read as {version}, but symmetric "
                 f"weights have {midpoint}. Either checkpoint_format is wrong, or the writer stored them wrongly",
             )
-        if settings.sym:
-            self._warn_if_different("sym", True, lowest == highest, module)
-        return zeros.T.contiguous()
+        if version == "gptq":
+            self._refuse_doubtful_v1(name, stored, zeros)
+        other, other_zeros = ("gptq_v2", stored.as_v2()) if version == "gptq" else ("gptq", stored.as_v1())
+        if is_far_likelier(other_zeros, zeros, stored.bits):
+            self.say_once(
+                "format",
+                f"The zero points of {module} are off centre as {version}, and not as {other}. "
+                "If the output is poor, checkpoint_format is wrong.",
+            )
+        self._compare(claims, "sym", False, module)
+        return zeros
 
-    def _warn_if_different(self, key: str, stated: int | None, found: int, module: str) -> None:
-        if stated not in (None, found) and not self._settings.dynamic and key not in self._warned:
-            self._warned.add(key)
-            log.warning(
-                "The settings say %s %s, but the tensors of %s have %s. Using theirs.", key, stated, module, found
+    def _v1_zeros(self, module: str, stored: StoredZeros) -> torch.Tensor:
+        """Undoes what the version of GPTQModel that `meta.quantizer` names would have done."""
+        writer, bits = self._settings.gptqmodel_version, stored.bits
+        if writer is None:
+            return stored.as_v1()
+        if writer < USES_EACH_MODULES_WIDTH and self._has_own_width(module, bits):
+            bits = self._settings.bits or 0
+        by_field = bits == 3 and writer >= SUBTRACTS_3_BITS_BY_FIELD
+        if by_field and stored.bits == 3:
+            return stored.as_v1()
+        if by_field or bits not in WORD_OFFSETS:
+            raise self.tensors.error(
+                f"{module}.qzeros",
+                f"has {stored.bits} bits in a model whose bits is {self._settings.bits}, and that version of GPTQModel "
+                "stores such zero points wrongly. Quantize the model again with 7.3.2 or later",
+            )
+        return stored.with_offsets_of(bits)
+
+    def _has_own_width(self, module: str, bits: int) -> bool:
+        """Whether a module whose width differs from the model's was made so, or the setting is merely wrong."""
+        found = self._settings.override_of(module)
+        return bits != self._settings.bits and (bool(found and found[1].bits == bits) or len(self._widths) > 1)
+
+    @cached_property
+    def _widths(self) -> set[int]:
+        """Those of all modules, from the files' headers."""
+        shape, widths = self.tensors.shape, set()
+        for name in self.tensors.names:
+            if name.endswith(".qzeros") and (scales := name.removesuffix("qzeros") + "scales") in self.tensors:
+                words, outputs = ((0, *shape(each))[-1] for each in (name, scales))
+                widths.add(32 * words // max(outputs, 1))
+        return widths
+
+    def _refuse_doubtful_v1(self, name: str, stored: StoredZeros, zeros: torch.Tensor) -> None:
+        """`meta` may be absent or stale, so the zero points must also look right."""
+        faults = {3} if stored.bits == 3 else set()
+        if len(self._widths) > 1 and self._settings.bits in WORD_OFFSETS:
+            faults.add(self._settings.bits)
+        readings = [stored.as_v1(), *map(stored.with_offsets_of, faults)] if faults else []
+        if any(is_far_likelier(reading, zeros, stored.bits) for reading in readings):
+            raise self.tensors.error(
+                name,
+                "does not give likely zero points. Some versions of GPTQModel store them wrongly at 3 bits or in a "
+                "model of mixed widths; they are repaired if meta.quantizer names the version that wrote them",
+            )
+        if self._settings.gptqmodel_version is None and stored.were_overwritten():
+            raise self.tensors.error(
+                name,
+                "lost zero points when it was written: AutoGPTQ overwrites those beside a zero point of 0. "
+                "Quantize the model again with GPTQModel, or with sym=True",
             )

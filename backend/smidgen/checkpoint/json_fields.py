@@ -1,5 +1,6 @@
 """Checking the JSON settings that come with a checkpoint."""
 
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,3 +21,11 @@ def parse_json(schema: type[Fields], content: Any, source: Path | str) -> Fields
             raise CheckpointError(f"{source}: {key} is missing") from None
         found = "" if isinstance(first["input"], dict) else f" is {first['input']!r}"
         raise CheckpointError(f"{source}: {key}{found}: {problem}" if key else f"{source}: {problem}") from None
+
+
+def check_regex(pattern: str) -> None:
+    """For a validator."""
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None

@@ -1,77 +1,64 @@
 """A model folder, read as the config's `quantization` asks."""
 
+import logging
+import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from smidgen.checkpoint.gptq import GptqReader, GptqSettings
-from smidgen.checkpoint.json_fields import parse_json
+from smidgen.checkpoint.formats import open_reader
 from smidgen.checkpoint.tensors import Tensors
-from smidgen.errors import CheckpointError, ConfigError
-from smidgen.model_files import read_json
-from smidgen.weights import DenseWeight, IntWeight, Weight
+from smidgen.errors import ConfigError
+from smidgen.weights import DenseWeight, FloatWeight, IntWeight, Weight
 
-LOAD_TIME_BITS = {"int8": 8, "int4": 4}
-# Old uploads carry these, which follow from config.json and from the other tensors.
-DERIVED_TENSORS = (
-    "rotary_emb.inv_freq",
-    "rotary_emb.cos_cached",
-    "rotary_emb.sin_cached",
-    "gptq_bits",
-    "gptq_groupsize",
+log = logging.getLogger(__name__)
+
+LOAD_TIME_SCHEMES: dict[str, Callable[[torch.Tensor], Weight]] = {
+    "fp8": FloatWeight.to_fp8,
+    "int8": partial(IntWeight.quantize, bits=8),
+    "int4": partial(IntWeight.quantize, bits=4),
+    "nf4": FloatWeight.to_nf4,
+}
+# Old uploads carry rope tables and attention masks, which follow from config.json.
+LEFTOVER_BUFFER = re.compile(
+    r"(^|\.)((original_)?inv_freq|cos_cached|sin_cached|position_ids|causal_mask|masked_bias|_extra_state"
+    r"|(attn|attention|self_attention|transformer)\.bias)$"
 )
-
-
-def _stated_settings(folder: Path) -> dict[Path, dict[str, Any]]:
-    """The quantization settings by file. Either file may hold what the other leaves out."""
-    config, own = folder / "config.json", folder / "quantize_config.json"
-    found = {config: read_json(config).get("quantization_config"), own: own.exists() and read_json(own)}
-    if not isinstance(found[config], dict | None):
-        raise CheckpointError(f"{config}: quantization_config must be a JSON object")
-    return {source: settings for source, settings in found.items() if isinstance(settings, dict) and settings}
+# For rounding keys, values and attention's other operands, which we leave as they are.
+CACHE_SCALE = re.compile(r"\.(([qkv]|kv|prob)_(scale|global_scale|zero_point)|[qkv]+_proj\.output_(scale|zero_point))$")
 
 
 class Checkpoint:
     def __init__(self, folder: Path, quantization: str, device: torch.device) -> None:
         self.tensors = Tensors(folder, device)
-        self._gptq = self._find_gptq(folder)
-        self._load_time_bits = LOAD_TIME_BITS.get(quantization)
-        stored, allowed = ("gptq", ["gptq"]) if self._gptq else ("unquantized", list(LOAD_TIME_BITS))
+        self._reader = open_reader(self.tensors)
+        stored, allowed = (self._reader.name, self._reader.names) if self._reader else (None, list(LOAD_TIME_SCHEMES))
         if quantization not in ("auto", *allowed):
             raise ConfigError(
-                f"quantization is {quantization}, but {folder} is {stored}; allowed for it: auto, {', '.join(allowed)}"
+                f"quantization is {quantization}, but {folder} is {stored or 'unquantized'}; "
+                f"allowed for it: auto, {', '.join(allowed)}"
             )
-        self.quantization = quantization if self._load_time_bits else "gptq" if self._gptq else "none"
-
-    def _find_gptq(self, folder: Path) -> GptqReader | None:
-        stated = _stated_settings(folder)
-        for source, settings in stated.items():
-            if str(method := settings.get("quant_method", "gptq")).lower() != "gptq":
-                raise CheckpointError(
-                    f"{source}: quant_method is {method!r}; this release reads gptq and unquantized models"
-                )
-        merged = GptqSettings.merge({source: parse_json(GptqSettings, each, source) for source, each in stated.items()})
-        if any(name.endswith(".qweight") for name in self.tensors.unread):
-            return GptqReader(self.tensors, merged)
-        if stated:
-            raise CheckpointError(f"{min(stated)} describes a quantized model, but no tensor is named *.qweight")
-        return None
+        self._quantize = None if stored else LOAD_TIME_SCHEMES.get(quantization)
+        self.quantization = stored or (quantization if self._quantize else "none")
 
     def holds(self, module: str) -> bool:
-        return f"{module}.weight" in self.tensors or bool(self._gptq and self._gptq.holds(module))
+        return f"{module}.weight" in self.tensors or bool(self._reader and self._reader.holds(module))
 
     def stored_weight(self, module: str, outputs: int, inputs: int) -> Weight:
-        if self._gptq and self._gptq.holds(module):
-            return self._gptq.read(module, outputs, inputs)
+        if self._reader and self._reader.holds(module):
+            return self._reader.read(module, outputs, inputs)
         return DenseWeight(self.tensors.read(f"{module}.weight", (outputs, inputs)))
 
     def layer_weight(self, module: str, outputs: int, inputs: int) -> Weight:
         """Like `stored_weight`, but quantized if that was asked for."""
         weight = self.stored_weight(module, outputs, inputs)
-        if self._load_time_bits and isinstance(weight, DenseWeight):
-            return IntWeight.quantize(weight.values, self._load_time_bits)
-        return weight
+        return self._quantize(weight.values) if self._quantize and isinstance(weight, DenseWeight) else weight
+
+    def stacked_layer_weights(self, name: str, count: int, outputs: int, inputs: int) -> list[Weight]:
+        """The experts in the dense tensor `name`, each quantized if that was asked for."""
+        return [(self._quantize or DenseWeight)(values) for values in self.tensors.read(name, (count, outputs, inputs))]
 
     def bias(self, module: str, outputs: int, required: bool) -> torch.Tensor | None:
         if not required and f"{module}.bias" not in self.tensors:
@@ -79,8 +66,22 @@ class Checkpoint:
         bias = self.tensors.read(f"{module}.bias", (outputs,))
         return bias if bias.any() else None  # AutoGPTQ saves zeros for layers that have none
 
+    def ignore(self, prefix: str) -> None:
+        """Leaves out, on purpose, every tensor whose name begins with `prefix`."""
+        self.tensors.skip(*(name for name in self.tensors.unread if name.startswith(prefix)))
+
     def require_all_read(self) -> None:
         """A tensor that nothing used is a part of the model that we would leave out."""
-        if unused := sorted(name for name in self.tensors.unread if not name.endswith(DERIVED_TENSORS)):
+        if scales := sorted(filter(CACHE_SCALE.search, self.tensors.unread)):
+            log.info("The KV cache is not quantized, so its scales (%s and the like) are not needed.", scales[0])
+            self.tensors.skip(*scales)
+        if unused := sorted(name for name in list(self.tensors.unread) if not self._changes_nothing(name)):
             others = f", nor do {len(unused) - 1} more" if len(unused) > 1 else ""
             raise self.tensors.error(unused[0], f"has no place in the model that config.json describes{others}")
+
+    def _changes_nothing(self, name: str) -> bool:
+        if LEFTOVER_BUFFER.search(name):
+            return True
+        module, _, part = name.rpartition(".")
+        is_bias = part == "bias" and self.holds(module)
+        return is_bias and not self.tensors.read_on_cpu(name, (None,)).any()

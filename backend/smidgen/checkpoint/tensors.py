@@ -1,6 +1,7 @@
 """A folder's tensors by name, each checked as it is read."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, KeysView
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +9,35 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from smidgen.errors import CheckpointError
-from smidgen.model_files import weight_files
+from smidgen.model_files import refuse_lfs_pointer, weight_files
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+INDICES = (torch.int32, torch.int64)
+
+Shape = tuple[int | None, ...]  # None allows any length
 
 
 def _open(path: Path) -> Any:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing")
     try:
+        path.open("rb").close()  # safetensors reports any file that it cannot open as absent
         return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        with path.open("rb") as file:
-            is_pointer = file.read(23) == b"version https://git-lfs"
-        advice = "It is a Git LFS pointer: run `git lfs pull`" if is_pointer else "It may be cut short: fetch it again"
-        raise CheckpointError(f"{path} is not a whole safetensors file ({error}). {advice}") from None
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from None
+    except SafetensorError as error:
+        refuse_lfs_pointer(path)
+        raise CheckpointError(
+            f"{path} is not a whole safetensors file ({error}). It may be cut short: fetch it again"
+        ) from None
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if tensor.dtype == torch.float8_e4m3fn:  # it has no reductions of its own; its NaNs are 0x7f and 0xff
+        return not ((tensor.view(torch.int8).max() == 0x7F) | (tensor.view(torch.uint8).max() == 0xFF))
+    if tensor.dtype == torch.float8_e8m0fnu:
+        return bool(tensor.view(torch.uint8).max() != 0xFF)
+    return not tensor.is_floating_point() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 class Tensors:
@@ -39,23 +54,71 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    @property
+    def names(self) -> KeysView[str]:
+        return self._files.keys()
+
     def error(self, name: str, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.folder}: tensor {name} {problem}")
 
-    def read(self, name: str, shape: tuple[int | None, ...], dtypes: Collection[torch.dtype] = FLOATS) -> torch.Tensor:
-        """The tensor, on the device. None in `shape` allows any length."""
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._file(name).get_slice(name).get_shape())
+
+    def is_stored_as(self, name: str, *dtypes: str) -> bool:
+        """`dtypes` are the names in a safetensors header, such as I8."""
+        return name in self._files and self._files[name].get_slice(name).get_dtype() in dtypes
+
+    def skip(self, *names: str) -> None:
+        """Counts as read those of `names` that there are."""
+        self.unread.difference_update(names)
+
+    def read(self, name: str, shape: Shape, dtypes: Collection[torch.dtype] = FLOATS) -> torch.Tensor:
+        """The tensor, on the device."""
+        return self._read(name, shape, dtypes, self.device)
+
+    def read_on_cpu(self, name: str, shape: Shape, dtypes: Collection[torch.dtype] = FLOATS) -> torch.Tensor:
+        return self._read(name, shape, dtypes, torch.device("cpu"))
+
+    def read_number(self, name: str, dtypes: Collection[torch.dtype] = FLOATS) -> float:
+        """Writers give a lone number the shape [], [1] or [1, 1]."""
+        shape = self.shape(name)
+        return self.read_on_cpu(name, shape if math.prod(shape) == 1 else (1,), dtypes).item()
+
+    def read_bytes(self, name: str) -> torch.Tensor:
+        """Flat and on the device, for a tensor whose type is only a container."""
+        return self._mapped(name).flatten().view(torch.uint8).to(self.device, copy=True)
+
+    def _file(self, name: str) -> Any:
         if name not in self._files:
-            raise self.error(name, "is missing")
+            raise self.error(name, f"is missing{self._beside(name)}")
+        return self._files[name]
+
+    def _beside(self, name: str) -> str:
+        """What else the tensor's module has, which shows a reader a layout that we did not expect."""
+        module = name.rpartition(".")[0] + "."
+        parts = sorted(
+            other.removeprefix(module) for other in self._files if other.startswith(module) and other != name
+        )
+        return f" (beside it: {', '.join(parts)})" if 0 < len(parts) <= 8 else ""
+
+    def _mapped(self, name: str) -> torch.Tensor:
         self.unread.discard(name)
-        tensor: torch.Tensor = self._files[name].get_tensor(name)
+        try:
+            tensor: torch.Tensor = self._file(name).get_tensor(name)
+        except (SafetensorError, RuntimeError) as error:
+            raise self.error(name, f"cannot be read: {error}") from None
+        return tensor
+
+    def _read(self, name: str, shape: Shape, dtypes: Collection[torch.dtype], device: torch.device) -> torch.Tensor:
+        tensor = self._mapped(name)
         if tensor.dtype not in dtypes:
-            raise self.error(name, f"is {tensor.dtype}; expected {' or '.join(map(str, dtypes))}")
+            raise self.error(name, f"is {tensor.dtype}; expected {' or '.join(map(str, dtypes))}{self._beside(name)}")
         lengths_fit = all(want in (have, None) and have for want, have in zip(shape, tensor.shape, strict=False))
         if tensor.dim() != len(shape) or not lengths_fit:
             expected = ", ".join("any" if length is None else str(length) for length in shape)
             raise self.error(name, f"has shape {list(tensor.shape)}; expected [{expected}] from config.json")
         # A copy even on the CPU: a mapped file that is replaced while we serve would change the weights.
-        tensor = tensor.to(self.device, copy=True)
-        if tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
+        tensor = tensor.to(device, copy=True)
+        if not _is_finite(tensor):
             raise self.error(name, "holds NaN or infinity")
         return tensor

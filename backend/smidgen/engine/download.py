@@ -8,15 +8,15 @@ from huggingface_hub import constants, errors, hf_hub_download, model_info
 
 from smidgen.config import ModelConfig, is_written_as_path
 from smidgen.errors import CheckpointError, ConfigError, SmidgenError
-from smidgen.model_files import WEIGHT_INDEX_SUFFIX, shard_names, weights_entry
+from smidgen.model_files import SETTINGS_FILES, WEIGHT_INDEX_SUFFIX, shard_names, weight_entries
 
 log = logging.getLogger(__name__)
 
 _SMALL_FILES = {
+    *SETTINGS_FILES,
     "added_tokens.json",
     "chat_template.jinja",
     "generation_config.json",
-    "quantize_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -64,11 +64,11 @@ def _download(repo: str, revision: str | None) -> Path:
                 log.info("Downloading %s (%d of %d)", name, number, len(wanted))
                 hf_hub_download(repo, name, revision=commit, local_files_only=offline)
 
-    entry = weights_entry(names, source)
     small = _SMALL_FILES if "tokenizer.json" in names else _SMALL_FILES | _OLDER_VOCABULARIES
-    fetch([*sorted(names & small), entry])
-    if entry.endswith(WEIGHT_INDEX_SUFFIX):
-        fetch(shard_names(folder / entry))
+    fetch(sorted(names & small))
+    fetch(entries := weight_entries(names, folder, source))
+    if entries[0].endswith(WEIGHT_INDEX_SUFFIX):
+        fetch(shard_names(folder / entries[0]))
     return folder
 
 

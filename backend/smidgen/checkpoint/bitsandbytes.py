@@ -1,0 +1,91 @@
+"""bitsandbytes: nf4, fp4 and int8. Each module's tensors say all about it, so the settings are not needed."""
+
+import json
+import math
+
+import torch
+from pydantic import BaseModel, FiniteFloat, PositiveInt
+
+from smidgen.checkpoint.bit_fields import unsigned
+from smidgen.checkpoint.format_reader import FormatReader
+from smidgen.checkpoint.groups import consecutive_groups
+from smidgen.checkpoint.json_fields import parse_json
+from smidgen.checkpoint.tensors import INDICES
+from smidgen.weights import FloatWeight, IntWeight, Weight, pack_codes, unpack_codes
+
+STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
+INT8_ORDERS = ("row", "col32", "col_turing", "col_ampere")  # by weight_format
+
+
+class QuantState(BaseModel):
+    shape: list[int]
+    blocksize: PositiveInt
+    nested_blocksize: PositiveInt | None = None
+    nested_offset: FiniteFloat = 0
+
+
+class BitsAndBytesReader(FormatReader):
+    name = "bitsandbytes"
+
+    def holds(self, module: str) -> bool:
+        has_part = any(f"{module}.{part}" in self.tensors for part in ("SCB", "weight.absmax", *STATES))
+        return has_part or self.tensors.is_stored_as(f"{module}.weight", "I8", "U8")
+
+    def read(self, module: str, outputs: int, inputs: int) -> Weight:
+        name = f"{module}.weight"
+        has_int8_rows = self.tensors.is_stored_as(name, "I8") and f"{name}.absmax" not in self.tensors
+        read = self._read_int8 if has_int8_rows or f"{module}.SCB" in self.tensors else self._read_4bit
+        return read(module, outputs, inputs)
+
+    def _read_int8(self, module: str, outputs: int, inputs: int) -> IntWeight:
+        tensors, name = self.tensors, f"{module}.weight_format"
+        if name in tensors and (order := int(tensors.read_number(name, [torch.uint8, *INDICES]))):
+            label = dict(enumerate(INT8_ORDERS)).get(order, "unknown")
+            raise tensors.error(name, f"is {order} ({label}); only weights in row order, 0, are served")
+        codes = unsigned(tensors.read(f"{module}.weight", (outputs, inputs), [torch.int8]), 8)
+        scales = tensors.read(f"{module}.SCB", (outputs,)).float()[:, None] / 127
+        zeros = torch.full_like(scales, 128, dtype=torch.uint8)
+        return IntWeight(codes, scales, zeros, consecutive_groups(inputs, inputs), 8)
+
+    def _read_4bit(self, module: str, outputs: int, inputs: int) -> FloatWeight:
+        tensors, name, count = self.tensors, f"{module}.weight", outputs * inputs
+        state = self._state(module, outputs, inputs)
+        stream = tensors.read_bytes(name)  # its type is quant_storage, which may be any
+        if len(stream) != -(-count // 2):
+            raise tensors.error(name, f"has {len(stream)} bytes; expected {-(-count // 2)} from config.json")
+        stream = stream << 4 | stream >> 4  # the high nibble was first
+        if inputs % 2:  # every other row begins in the middle of a byte
+            codes = pack_codes(unpack_codes(stream[None], 4, count).reshape(outputs, inputs), 4)
+        else:
+            codes = stream.view(outputs, -1)
+        table = tuple(tensors.read_on_cpu(f"{name}.quant_map", (16,)).tolist())
+        if 0 not in table:
+            raise tensors.error(f"{name}.quant_map", "has no 0, so it is neither nf4 nor fp4")
+        # Blocks run on from one row into the next. Groups of this size never cross a block or a row.
+        size = math.gcd(inputs, state.blocksize)
+        absmax = self._absmax(name, -(-count // state.blocksize), state)
+        scales = absmax.repeat_interleave(state.blocksize // size)[: count // size].view(outputs, -1)
+        return FloatWeight(codes, scales, consecutive_groups(inputs, size), table, scales.new_ones(outputs))
+
+    def _state(self, module: str, outputs: int, inputs: int) -> QuantState:
+        names = [f"{module}.{part}" for part in STATES]
+        name = next((name for name in names if name in self.tensors), names[0])
+        try:
+            content = json.loads(self.tensors.read_on_cpu(name, (None,), [torch.uint8]).numpy().tobytes())
+        except ValueError as error:
+            raise self.tensors.error(name, f"does not hold JSON: {error}") from None
+        state = parse_json(QuantState, content, f"{self.tensors.folder}: tensor {name}")
+        if state.shape != [outputs, inputs]:
+            raise self.tensors.error(
+                name, f"gives the shape {state.shape}; expected {[outputs, inputs]} from config.json"
+            )
+        return state
+
+    def _absmax(self, weight: str, blocks: int, state: QuantState) -> torch.Tensor:
+        tensors = self.tensors
+        if not state.nested_blocksize:
+            return tensors.read(f"{weight}.absmax", (blocks,)).float()
+        codes = tensors.read(f"{weight}.absmax", (blocks,), [torch.uint8])
+        table = tensors.read(f"{weight}.nested_quant_map", (256,)).float()
+        scales = tensors.read(f"{weight}.nested_absmax", (-(-blocks // state.nested_blocksize),)).float()
+        return table[codes.int()] * scales.repeat_interleave(state.nested_blocksize)[:blocks] + state.nested_offset

@@ -1,0 +1,122 @@
+"""compressed-tensors. A module's config group gives its encoding, and its tensors must have the shapes that follow."""
+
+import logging
+
+import torch
+
+from smidgen.checkpoint.bit_fields import canonical_bits, canonical_codes, unpack_fields, unsigned, words_for
+from smidgen.checkpoint.compressed_tensors_settings import CompressedTensorsSettings, ConfigGroup, WeightRounding
+from smidgen.checkpoint.format_reader import FormatReader, StatedSettings
+from smidgen.checkpoint.fp8 import InputScale, read_e4m3, read_static_scale
+from smidgen.checkpoint.groups import Block, check_groups, consecutive_groups, powers_of_two, read_grid
+from smidgen.checkpoint.json_fields import parse_json
+from smidgen.checkpoint.tensors import FLOATS, INDICES, Tensors
+from smidgen.weights import E2M1, FloatWeight, IntWeight, Weight, pack_codes
+
+ACTIVATION_PARTS = ("input_scale", "input_global_scale", "input_zero_point", "output_scale", "output_zero_point")
+
+
+class CompressedTensorsReader(FormatReader):
+    name = "compressed-tensors"
+
+    def __init__(self, tensors: Tensors, stated: StatedSettings) -> None:
+        super().__init__(tensors, stated)
+        (source, settings), *_ = stated.items()
+        self._settings = parse_json(CompressedTensorsSettings, settings, source)
+
+    @property
+    def names(self) -> list[str]:
+        has_fp8 = any(group.weights and group.weights.is_fp8 for group in self._settings.weight_groups)
+        return [self.name, "fp8"] if has_fp8 else [self.name]
+
+    @property
+    def quantizes_weights(self) -> bool:
+        return bool(self._settings.weight_groups)  # it may describe only the KV cache
+
+    def holds(self, module: str) -> bool:
+        has_part = f"{module}.weight_packed" in self.tensors or f"{module}.weight_scale" in self.tensors
+        return has_part or self.tensors.is_stored_as(f"{module}.weight", "I8", "F8_E4M3")
+
+    def read(self, module: str, outputs: int, inputs: int) -> Weight:
+        group = self._settings.group_of(module)
+        if not group or not (rounding := group.weights):
+            raise self.tensors.error(f"{module}.weight_scale", "belongs to a module that no config group quantizes")
+        if self.tensors.is_stored_as(f"{module}.weight", "F16", "BF16", "F32"):
+            raise self.tensors.error(
+                f"{module}.weight",
+                "has scales but was not rounded with them: save the model again with save_compressed=True",
+            )
+        block, input_scale = rounding.block(outputs, inputs), self._input_scale(module, group)
+        if rounding.type == "int":
+            return self._read_integers(module, outputs, inputs, rounding, block)
+        scales = self._float_scales(module, outputs, inputs, block)
+        if rounding.is_fp8:
+            return read_e4m3(self.tensors, module, inputs, scales, block[1], input_scale)
+        codes = self.tensors.read(f"{module}.weight_packed", (outputs, -(-inputs // 2)), [torch.uint8])
+        divisor = self._global_scale(module) if rounding.strategy == "tensor_group" else 1
+        output_scales = torch.full((outputs,), 1 / divisor, device=codes.device)
+        return FloatWeight(codes, scales, consecutive_groups(inputs, block[1]), E2M1, output_scales)
+
+    def _input_scale(self, module: str, group: ConfigGroup) -> InputScale:
+        weights, activations = group.weights, group.input_activations
+        self.tensors.skip(*(f"{module}.{part}" for part in ACTIVATION_PARTS))
+        if not (weights and activations):
+            return None
+        if weights.is_fp8 and activations.is_fp8 and weights.strategy != "group":
+            return "dynamic" if activations.dynamic else read_static_scale(self, f"{module}.input_scale")
+        scheme = f"{activations.type}{activations.num_bits} inputs to {weights.type}{weights.num_bits} weights"
+        self.say_once("weight-only", f"The checkpoint allows {scheme}. They are left unquantized.", logging.INFO)
+        return None
+
+    def _float_scales(self, module: str, outputs: int, inputs: int, block: Block) -> torch.Tensor:
+        tensors, name, zeros = self.tensors, f"{module}.weight_scale", f"{module}.weight_zero_point"
+        if zeros in tensors and tensors.read_bytes(zeros).any():
+            raise tensors.error(zeros, "is not 0, and float weights with zero points are not served")
+        scales = read_grid(tensors, name, outputs, inputs, block, [*FLOATS, torch.float8_e4m3fn, torch.uint8])
+        if scales.dtype != torch.uint8:
+            return scales.bfloat16() if scales.dtype == torch.float8_e4m3fn else scales
+        if scales.max() == 0xFF:
+            raise tensors.error(name, "holds NaN or infinity")
+        return powers_of_two(scales)
+
+    def _global_scale(self, module: str) -> float:
+        name = f"{module}.weight_global_scale"
+        if (scale := self.tensors.read_number(name)) <= 0:
+            raise self.tensors.error(name, f"is {scale:g}; it divides the weights, and must be above 0")
+        return scale
+
+    def _read_integers(self, module: str, outputs: int, inputs: int, rounding: WeightRounding, block: Block) -> Weight:
+        tensors, bits, shape = self.tensors, rounding.num_bits, f"{module}.weight_shape"
+        if shape in tensors and (stored := tensors.read_on_cpu(shape, (2,), INDICES).tolist()) != [outputs, inputs]:
+            raise tensors.error(shape, f"is {stored}; expected {[outputs, inputs]} from config.json")
+        if f"{module}.weight" in tensors:
+            values = tensors.read(f"{module}.weight", (outputs, inputs), [torch.int8])
+            codes = pack_codes(self._unsigned(f"{module}.weight", values, bits), canonical_bits(bits))
+        else:
+            words = tensors.read(f"{module}.weight_packed", (outputs, words_for(inputs, bits)), [torch.int32])
+            codes = canonical_codes(words, bits, inputs)
+        scales = read_grid(tensors, f"{module}.weight_scale", outputs, inputs, block, FLOATS)
+        name = f"{module}.weight_zero_point"
+        if rounding.symmetric and name not in tensors:
+            zeros = torch.full_like(scales, 2 ** (bits - 1), dtype=torch.uint8)
+        elif tensors.is_stored_as(name, "I32"):
+            words = tensors.read(name, (words_for(outputs, bits), scales.shape[1]), [torch.int32])
+            zeros = unpack_fields(words.T, bits, outputs).T.contiguous()
+        else:
+            zeros = self._unsigned(name, read_grid(tensors, name, outputs, inputs, block, [torch.int8]), bits)
+        groups = self._groups(module, inputs, rounding, block[1], scales.shape[1])
+        return IntWeight(codes, scales, zeros, groups, canonical_bits(bits))
+
+    def _unsigned(self, name: str, values: torch.Tensor, bits: int) -> torch.Tensor:
+        codes = unsigned(values, bits)
+        if bits < 8 and codes.max() >= 2**bits:
+            raise self.tensors.error(name, f"holds values that need more than the {bits} bits of its config group")
+        return codes
+
+    def _groups(self, module: str, inputs: int, rounding: WeightRounding, size: int, count: int) -> torch.Tensor:
+        name = f"{module}.weight_g_idx"
+        if name in self.tensors or (rounding.shuffles_groups and count > 1):
+            groups = self.tensors.read_on_cpu(name, (inputs,), INDICES)
+            if (groups != -1).any():  # -1 throughout: the writer never put the inputs in another order
+                return check_groups(self.tensors, name, groups, count)
+        return consecutive_groups(inputs, size)

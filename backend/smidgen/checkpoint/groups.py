@@ -1,0 +1,58 @@
+"""Which scale belongs to which weights."""
+
+from collections.abc import Iterable
+
+import torch
+
+from smidgen.checkpoint.tensors import Tensors
+
+USUAL_GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
+
+Block = tuple[int, int]  # how many outputs and inputs share a scale
+
+
+def consecutive_groups(inputs: int, size: int) -> torch.Tensor:
+    return torch.arange(inputs) // size
+
+
+def find_group_size(tensors: Tensors, name: str, inputs: int, count: int, stated: Iterable[int | None]) -> int:
+    """The size of `count` consecutive groups. The last may be short, so their number alone does not always tell."""
+    fitting = [size for size in stated if size and size > 0 and -(-inputs // size) == count]
+    if count == 1 or fitting:
+        return inputs if count == 1 else fitting[0]
+    possible = {size for size in USUAL_GROUP_SIZES if -(-inputs // size) == count}
+    if inputs % count == 0:
+        possible.add(inputs // count)
+    if len(possible) != 1:
+        raise tensors.error(name, f"has {count} groups for {inputs} inputs, and no group_size says how they are cut")
+    return possible.pop()
+
+
+def check_groups(tensors: Tensors, name: str, groups: torch.Tensor, count: int) -> torch.Tensor:
+    lowest, highest = map(int, groups.aminmax())
+    if (lowest, highest) != (0, count - 1):
+        raise tensors.error(name, f"names groups {lowest} to {highest}; the scales have 0 to {count - 1}")
+    return groups.long()
+
+
+def grid_shape(outputs: int, inputs: int, block: Block) -> tuple[int, int]:
+    return -(-outputs // block[0]), -(-inputs // block[1])
+
+
+def read_grid(
+    tensors: Tensors, name: str, outputs: int, inputs: int, block: Block, dtypes: Iterable[torch.dtype]
+) -> torch.Tensor:
+    """A value for each block, as [outputs, groups]. Writers may leave out trailing dimensions of length 1."""
+    rows, columns = expected = grid_shape(outputs, inputs, block)
+    stored = tensors.shape(name)
+    grid = tensors.read(name, stored if (*stored, 1, 1)[:2] == expected and len(stored) < 2 else expected, [*dtypes])
+    if rows == outputs:
+        return grid.reshape(rows, columns)
+    # As bytes, since float8 lacks most operations.
+    as_bytes = grid.flatten().view(torch.uint8).view(rows, -1)
+    return as_bytes.repeat_interleave(block[0], 0)[:outputs].view(grid.dtype)
+
+
+def powers_of_two(exponents: torch.Tensor) -> torch.Tensor:
+    """E8M0 scales: 2 ** (byte - 127). They are bfloat16's exponent field, and 0 stands in for 2 ** -127."""
+    return (exponents.view(torch.uint8).short() << 7).view(torch.bfloat16)
