@@ -19,6 +19,7 @@ class Admission:
     stop_ids: frozenset[int]
     tokens: list[int]  # its prompt, and what it has generated
     prompt_length: int
+    is_long: bool = False  # beyond the model's short context, so all of it is rotated as longrope's long factors say
 
 
 @dataclass

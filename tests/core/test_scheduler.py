@@ -11,20 +11,21 @@ from smidgen.step import LAST_SAMPLED, PAGE_SIZE, SCRATCH_PAGE, StepResult
 STOP = 0
 
 
-def next_token(context):
-    return hash(tuple(context)) % 29
+def next_token(context, is_long):
+    return hash((is_long, *context)) % 29
 
 
 class Device:
     """A slot holds the whole context that was written to it, as a real key depends on all that came before."""
 
     def __init__(self):
-        self.table, self.slots, self.last = {}, {}, {}
+        self.table, self.slots, self.last, self.is_long = {}, {}, {}, {}
 
     def slot(self, row, position):
         return self.table[row, position // PAGE_SIZE], position % PAGE_SIZE
 
     def run(self, step):
+        self.is_long |= {admission.row: admission.is_long for admission in step.admitted}
         for at in range(0, len(step.new_pages), 3):
             row, index, page = step.new_pages[at : at + 3]
             assert page != SCRATCH_PAGE
@@ -36,13 +37,14 @@ class Device:
                 tokens[offset + index] = (start + index, row, self.last[row] if token == LAST_SAMPLED else token)
         contexts = {}
         for place, (position, row, token) in sorted(tokens.items(), key=lambda item: item[1]):
-            before = self.slots[self.slot(row, position - 1)] if position else ()
+            before = self.slots[self.slot(row, position - 1)] if position else (self.is_long[row],)
             contexts[place] = self.slots[self.slot(row, position)] = (*before, token)
         sampled = []
         for run in step.sampled:
             row, context = step.rows[run], contexts[offsets[run] + step.counts[run] - 1]
-            assert all(self.slots[self.slot(row, end)] == context[: end + 1] for end in range(len(context)))
-            self.last[row] = next_token(context)
+            assert all(self.slots[self.slot(row, end)] == context[: end + 2] for end in range(len(context) - 1))
+            assert context[0] == self.is_long[row]
+            self.last[row] = next_token(context[1:], context[0])
             sampled.append(self.last[row])
         scores = [hash((*contexts[place], token)) for place, token in zip(step.scored, step.successors, strict=True)]
         return StepResult(sampled, {}, scores)
@@ -58,9 +60,19 @@ requests = st.tuples(
 
 
 @settings(max_examples=300, deadline=None, derandomize=True)
-@given(st.lists(requests, max_size=12), st.integers(6, 14), st.integers(1, 6), st.integers(1, 70), st.booleans())
-def test_every_request_gets_its_own_answer(traffic, pages, rows, step_tokens, prefix_cache):
-    scheduler, device = Scheduler(pages, rows, step_tokens, prefix_cache), Device()
+@given(
+    st.lists(requests, max_size=12),
+    st.integers(6, 14),
+    st.integers(1, 6),
+    st.integers(1, 70),
+    st.booleans(),
+    st.none() | st.integers(2, 60),
+)
+def test_every_request_gets_its_own_answer(traffic, pages, rows, step_tokens, prefix_cache, short_context):
+    def is_long(tokens):
+        return short_context is not None and len(tokens) > short_context
+
+    scheduler, device = Scheduler(pages, rows, step_tokens, prefix_cache, short_context), Device()
     prompts = [[7] * shared + own for (shared, own), *_ in traffic]
     answers, scores, finished, in_flight = [[] for _ in traffic], {}, set(), None
     for turn in range(5000):
@@ -88,8 +100,8 @@ def test_every_request_gets_its_own_answer(traffic, pages, rows, step_tokens, pr
     for index, (prompt, (_, max_tokens, scored, _, lasts)) in enumerate(zip(prompts, traffic, strict=True)):
         expected = []
         while len(expected) < max_tokens and STOP not in expected:
-            expected.append(next_token(prompt + expected))
+            expected.append(next_token(prompt + expected, is_long(prompt + expected)))
         assert index in finished or lasts is not None
         assert answers[index] == (expected if index in finished else expected[: len(answers[index])])
         if scored and answers[index]:
-            assert scores[index] == [hash(tuple(prompt[:end])) for end in range(2, len(prompt) + 1)]
+            assert scores[index] == [hash((is_long(prompt), *prompt[:end])) for end in range(2, len(prompt) + 1)]

@@ -11,6 +11,27 @@ SHAPE = LayerShape(hidden=576, heads=6, kv_heads=2, head_size=64, page_size=16)
 # Each power of two, and sizes between them; groups of 1, 3, 4 and 20 query heads.
 HEADS = [(4, 4, 64), (6, 2, 80), (20, 1, 96), (2, 2, 100), (8, 2, 128), (2, 1, 256)]
 WIDTHS = (100, 576, 2048, 4096, 5120, 16384)
+# What the other families add, each at a size that one of them has.
+ATTENTIONS = {
+    "d64-71-heads": {"heads": 71, "kv_heads": 1},
+    "d96-window": {"heads": 2, "kv_heads": 2, "head_size": 96, "windowed": (True,)},
+    "d128-window": {"heads": 8, "kv_heads": 2, "head_size": 128, "windowed": (True,)},
+    "d256-window-cap": {"heads": 2, "kv_heads": 1, "head_size": 256, "windowed": (True,), "capped": True},
+}
+ROPES = {
+    "unrotated": {"heads": 48, "kv_heads": 1, "head_size": 128, "unrotated": 128},
+    "partial": {"head_size": 128, "unrotated": 32},
+    "d100-qk-norm": {"head_size": 100, "qk_norm": True},
+    "d256-qk-norm": {"head_size": 256, "qk_norm": True},
+}
+NORMS = {"4544-layer": {"hidden": 4544, "layer_norm": True}, "2304-branch": {"hidden": 2304, "branch_norms": True}}
+ACTIVATIONS = [
+    ("silu", True, 1001),
+    ("silu", True, 1536),
+    ("gelu_tanh", True, 1536),
+    ("gelu_tanh", False, 1001),
+    ("gelu", False, 1536),
+]
 
 
 @dataclass(frozen=True)
@@ -42,7 +63,15 @@ def layer_variants():
             for heads, kv_heads, size in HEADS
         ),
         *(OperationVariant(layer.NORM, shape(hidden=width), str(width)) for width in WIDTHS),
-        *(OperationVariant(layer.ACTIVATION, (Activation("silu", True), width), str(width)) for width in (1001, 1536)),
+        *(
+            OperationVariant(operation, shape(**changes), label)
+            for operation, shapes in ((layer.ATTENTION, ATTENTIONS), (layer.ROPE, ROPES), (layer.NORM, NORMS))
+            for label, changes in shapes.items()
+        ),
+        *(
+            OperationVariant(layer.ACTIVATION, (Activation(name, gated), width), f"{name}{'-gated' * gated}-{width}")
+            for name, gated, width in ACTIVATIONS
+        ),
         OperationVariant(layer.GATHER, SHAPE, "any"),
         *(OperationVariant(SAMPLE, size, str(size)) for size in (5003, 8192)),
     ]
@@ -50,4 +79,5 @@ def layer_variants():
 
 def interpretable_layer_variants():
     """Attention is slow in the interpreter."""
-    return [each for each in layer_variants() if each.operation is not layer.ATTENTION or each.label == "d96"]
+    attentions = ("d96", "d256-window-cap")
+    return [each for each in layer_variants() if each.operation is not layer.ATTENTION or each.label in attentions]

@@ -6,19 +6,29 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from smidgen.model.projection import Projection
+from smidgen.model.experts import Experts
+from smidgen.model.projection import Mlp, Projection
 from smidgen.model.spec import ModelSpec
-from smidgen.ops import Ops, PagedBatch
+from smidgen.ops import Norm, Ops, PagedBatch, Scoring
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: torch.Tensor
+    attention_norm: Norm
     qkv: Projection
+    qk_norm: Norm | None
+    rotation: torch.Tensor  # shared by the layers that rotate alike
+    scoring: Scoring
     output: Projection
-    mlp_norm: torch.Tensor
-    gate_up: Projection
-    down: Projection
+    attention_branch_weight: torch.Tensor | None  # of an RMSNorm on the branch's result
+    mlp_norm: Norm
+    mlp: Mlp | Experts
+    mlp_branch_weight: torch.Tensor | None
+
+    @property
+    def bytes_beside_mlp(self) -> int:
+        norms = (self.attention_norm, self.qk_norm, self.attention_branch_weight, self.mlp_norm, self.mlp_branch_weight)
+        return sum(part.nbytes for part in (*norms, self.qkv, self.output) if part is not None)
 
 
 @dataclass(frozen=True)
@@ -26,34 +36,53 @@ class Decoder:
     spec: ModelSpec
     ops: Ops
     embedding: torch.Tensor
-    rotation: torch.Tensor
+    position_embedding: torch.Tensor | None
     layers: list[Layer]
-    final_norm: torch.Tensor
+    final_norm: Norm
     head: Projection
     is_tied: bool
 
     @property
     def step_bytes(self) -> int:
-        """The weights that every step reads."""
-        layers = (part for layer in self.layers for part in vars(layer).values())
-        return sum(part.nbytes for part in (*layers, self.final_norm, self.head))
+        """The weights that a step of one token reads."""
+        layers = sum(layer.bytes_beside_mlp + layer.mlp.step_bytes for layer in self.layers)
+        return layers + self.final_norm.nbytes + self.head.nbytes
 
     @property
     def nbytes(self) -> int:
-        return self.step_bytes + (0 if self.is_tied else self.embedding.nbytes)
+        idle_experts = sum(layer.mlp.nbytes - layer.mlp.step_bytes for layer in self.layers)
+        tables = (None if self.is_tied else self.embedding, self.position_embedding)
+        return self.step_bytes + idle_experts + sum(table.nbytes for table in tables if table is not None)
 
-    def forward(self, tokens: torch.Tensor, batch: PagedBatch, caches: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The last hidden state of each token. Their keys and values are written to `caches`, one for each layer."""
-        ops, eps = self.ops, self.spec.rms_norm_eps
-        x = F.embedding(tokens, self.embedding).to(ops.target.dtype)
+    def forward(
+        self, tokens: torch.Tensor, batch: PagedBatch, rotation_rows: torch.Tensor, caches: Sequence[torch.Tensor]
+    ) -> torch.Tensor:
+        """The last hidden state of each token. Their keys and values are written to `caches`, one for each layer.
+
+        `rotation_rows` are the positions, plus the spec's `short_context` in a sequence that is longer than that.
+        """
+        ops, x, branch_weight = self.ops, self._embed(tokens, batch.positions), None
         residual = torch.zeros_like(x)
         for layer, cache in zip(self.layers, caches, strict=True):
-            x, residual = ops.add_rms_norm(x, residual, layer.attention_norm, eps, layer.qkv.input_order)
-            queries = ops.rope_and_store(layer.qkv(x), self.rotation, cache, batch)
-            x = layer.output(ops.attention(queries, cache, batch).flatten(1))
-            x, residual = ops.add_rms_norm(x, residual, layer.mlp_norm, eps, layer.gate_up.input_order)
-            x = layer.down(layer.gate_up(x))
-        return ops.add_rms_norm(x, residual, self.final_norm, eps, self.head.input_order)[0]
+            normed, total = ops.add_norm(x, residual, branch_weight, layer.attention_norm, layer.qkv.input_order)
+            queries = ops.rope_and_store(layer.qkv(normed), layer.qk_norm, cache, batch, layer.rotation, rotation_rows)
+            attended = layer.output(ops.attention(queries, cache, batch, layer.scoring).flatten(1))
+            if not self.spec.is_parallel:
+                x, residual, branch_weight = attended, total, layer.attention_branch_weight
+            normed, residual = ops.add_norm(x, residual, branch_weight, layer.mlp_norm, layer.mlp.input_order)
+            x, branch_weight = layer.mlp(normed), layer.mlp_branch_weight
+            if self.spec.is_parallel:
+                x += attended
+        return ops.add_norm(x, residual, branch_weight, self.final_norm, self.head.input_order)[0]
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.head(hidden).float()
+        logits, cap = self.head(hidden).float(), self.spec.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def _embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        x = F.embedding(tokens, self.embedding).to(self.ops.target.dtype)
+        if self.spec.embedding_scale:
+            x *= self.spec.embedding_scale
+        if self.position_embedding is not None:
+            x += F.embedding(positions, self.position_embedding)
+        return x

@@ -1,82 +1,198 @@
 """Builds the decoder from a checkpoint, one layer at a time."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 
 import torch
 
 from smidgen.checkpoint import Checkpoint
 from smidgen.model.decoder import Decoder, Layer
-from smidgen.model.projection import Module, Projection
-from smidgen.model.spec import ModelSpec
-from smidgen.ops import Activation, Ops
+from smidgen.model.experts import Experts
+from smidgen.model.projection import Mlp, Module, Projection
+from smidgen.model.rope import Rope
+from smidgen.model.spec import ExpertsSpec, LayerSpec, ModelSpec
+from smidgen.ops import LayerShape, Norm, Ops, Scoring
 from smidgen.weights import DenseWeight, Weight
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+log = logging.getLogger(__name__)
+
+# Writers keep Mixtral's own names, or take those that transformers has in memory, which are also Qwen's.
+EXPERT_BLOCKS = ("mlp", "block_sparse_moe")
+EXPERT_MODULES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+
+
+def _window(layer: LayerSpec, max_context: int) -> int | None:
+    """A window that no sequence can fill hides nothing."""
+    return layer.window if layer.window and layer.window < max_context else None
+
+
+def layer_shape(spec: ModelSpec, max_context: int, page_size: int) -> LayerShape:
+    """What the self-tests must cover, so that nothing compiles later."""
+    return LayerShape(
+        spec.hidden_size,
+        spec.heads,
+        spec.kv_heads,
+        spec.head_size,
+        page_size,
+        unrotated=spec.head_size - max((rope.rotated(spec.head_size) for rope in spec.ropes), default=0),
+        layer_norm=spec.norm == "layer",
+        branch_norms=bool(spec.names[0].branch_norms),
+        qk_norm=bool(spec.names[0].qk_norms),
+        windowed=tuple(sorted({bool(_window(layer, max_context)) for layer in spec.layers})),
+        capped=bool(spec.attention_cap),
+    )
 
 
 def load_decoder(
     spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, max_context: int, layers_loaded: Callable[[int], None]
 ) -> Decoder:
-    layers = []
-    for index in range(spec.num_hidden_layers):
-        layers_loaded(index)
-        layers.append(_load_layer(spec, checkpoint, ops, f"model.layers.{index}"))
-    layers_loaded(len(layers))
-    embedding, head = _load_embedding_and_head(spec, checkpoint, ops)
-    decoder = Decoder(
-        spec,
-        ops,
-        embedding,
-        spec.rope.rotation_table(spec.head_size, max_context).to(ops.target.device),
-        layers,
-        _load_norm(spec, checkpoint, ops, "model.norm"),
-        Projection(ops, [Module(head, checkpoint.bias(HEAD, spec.vocab_size, required=False))], after_norm=True),
-        is_tied=isinstance(head, DenseWeight) and head.values is embedding,
-    )
-    checkpoint.require_all_read()
-    return decoder
+    return _Loader(spec, checkpoint, ops, max_context).decoder(layers_loaded)
 
 
-def _load_norm(spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, module: str) -> torch.Tensor:
-    return checkpoint.tensors.read(f"{module}.weight", (spec.hidden_size,)).to(ops.target.dtype)
+class _Loader:
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, max_context: int) -> None:
+        self.spec, self.checkpoint, self.ops, self.max_context = spec, checkpoint, ops, max_context
+        self.names = spec.names[self._first_held(f"{names.root}.{names.final_norm}" for names in spec.names)]
+        self.rotations = {rope: self._rotation(rope) for rope in {layer.rope for layer in spec.layers}}
 
+    def decoder(self, layers_loaded: Callable[[int], None]) -> Decoder:
+        spec, names, checkpoint = self.spec, self.names, self.checkpoint
+        layers = []
+        for index, layer in enumerate(spec.layers):
+            layers_loaded(index)
+            layers.append(self._layer(layer, f"{names.root}.{names.layers}.{index}"))
+        layers_loaded(len(layers))
+        positions = None
+        if names.position_embedding:
+            name = f"{names.root}.{names.position_embedding}.weight"
+            positions = checkpoint.tensors.read(name, (spec.positions, spec.hidden_size)).to(self.ops.target.dtype)
+        embedding, head = self._embedding_and_head()
+        head_bias = checkpoint.bias(names.head, spec.vocab_size, required=False)
+        decoder = Decoder(
+            spec,
+            self.ops,
+            embedding,
+            positions,
+            layers,
+            self._norm(f"{names.root}.{names.final_norm}"),
+            Projection(self.ops, [Module(head, head_bias)], after_norm=True),
+            is_tied=isinstance(head, DenseWeight) and head.values is embedding,
+        )
+        for prefix in names.unused:
+            if count := sum(name.startswith(prefix) for name in checkpoint.tensors.unread):
+                log.info("Left out %d tensors named %s*, which play no part in generating text.", count, prefix)
+                checkpoint.ignore(prefix)
+        checkpoint.require_all_read()
+        return decoder
 
-def _load_embedding_and_head(spec: ModelSpec, checkpoint: Checkpoint, ops: Ops) -> tuple[torch.Tensor, Weight]:
-    shape, tied = (spec.vocab_size, spec.hidden_size), spec.tie_word_embeddings
-    # Of two tied tensors, a writer may have kept either, or both.
-    source = HEAD if tied and not checkpoint.holds(EMBEDDING) and checkpoint.holds(HEAD) else EMBEDDING
-    stored = checkpoint.tensors.read(f"{source}.weight", shape)
-    embedding = stored.to(ops.target.dtype) if stored.element_size() >= ops.target.dtype.itemsize else stored
-    if tied and not checkpoint.holds(HEAD):
-        return embedding, DenseWeight(embedding)
-    head = checkpoint.stored_weight(HEAD, *shape)
-    is_copy = tied and isinstance(head, DenseWeight) and torch.equal(head.values, stored)
-    return embedding, DenseWeight(embedding) if is_copy else head
+    def _first_held(self, modules: Iterable[str]) -> int:
+        """Which of several namings the checkpoint has. If none, the first, which an error will then name."""
+        return next((index for index, module in enumerate(modules) if self.checkpoint.holds(module)), 0)
 
+    def _rotation(self, rope: Rope | None) -> torch.Tensor:
+        """A row for each position. With longrope, the rows of short sequences come before those of long ones."""
+        head_size, short = self.spec.head_size, self.spec.short_context
+        if rope is None:
+            table = torch.empty(self.max_context, 2, 0)
+        elif short and short < self.max_context:
+            long = rope.rotation_table(head_size, self.max_context, is_long=True)
+            table = torch.cat((rope.rotation_table(head_size, short), long))
+        else:
+            table = rope.rotation_table(head_size, self.max_context)
+        return table.to(self.ops.target.device)
 
-def _load_layer(spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, prefix: str) -> Layer:
-    def module(name: str, outputs: int, inputs: int) -> Module:
-        has_bias = spec.mlp_bias if name.startswith("mlp") else spec.attention_bias
-        name = f"{prefix}.{name}_proj"
-        return Module(checkpoint.layer_weight(name, outputs, inputs), checkpoint.bias(name, outputs, has_bias))
+    def _norm_weight(self, module: str, width: int) -> torch.Tensor:
+        weight = self.checkpoint.tensors.read(f"{module}.weight", (width,)).float()
+        return weight + 1 if self.spec.norm == "rms_plus_one" else weight
 
-    hidden, mlp = spec.hidden_size, spec.intermediate_size
-    queries, keys = spec.num_attention_heads * spec.head_size, spec.kv_heads * spec.head_size
-    qkv = [
-        module("self_attn.q", queries, hidden),
-        module("self_attn.k", keys, hidden),
-        module("self_attn.v", keys, hidden),
-    ]
-    gate_up, down = [module("mlp.gate", mlp, hidden), module("mlp.up", mlp, hidden)], module("mlp.down", hidden, mlp)
-    # If down wants its inputs in another order, gate and up give them in that order, and nothing is gathered.
-    down_weight, order = down.weight.sorted_by_group()
-    if order is not None:
-        gate_up = [part.take_out(order) for part in gate_up]
-    return Layer(
-        _load_norm(spec, checkpoint, ops, f"{prefix}.input_layernorm"),
-        Projection(ops, qkv, after_norm=True),
-        Projection(ops, [module("self_attn.o", hidden, queries)]),
-        _load_norm(spec, checkpoint, ops, f"{prefix}.post_attention_layernorm"),
-        Projection(ops, gate_up, activation=Activation("silu", gated=True), after_norm=True),
-        Projection(ops, [Module(down_weight, down.bias)]),
-    )
+    def _norm(self, module: str) -> Norm:
+        weight, bias = self._norm_weight(module, self.spec.hidden_size), None
+        if self.spec.norm == "layer":
+            bias = self.checkpoint.tensors.read(f"{module}.bias", (self.spec.hidden_size,)).float()
+        return Norm(weight, self.spec.norm_eps, bias)
+
+    def _embedding_and_head(self) -> tuple[torch.Tensor, Weight]:
+        checkpoint, dtype, tied = self.checkpoint, self.ops.target.dtype, self.spec.is_tied
+        own, head_name = f"{self.names.root}.{self.names.embedding}", self.names.head
+        shape = (self.spec.vocab_size, self.spec.hidden_size)
+        # Of two tied tensors, a writer may have kept either, or both.
+        source = head_name if tied and not checkpoint.holds(own) and checkpoint.holds(head_name) else own
+        stored = checkpoint.tensors.read(f"{source}.weight", shape)
+        embedding = stored.to(dtype) if stored.element_size() >= dtype.itemsize else stored
+        if tied and not checkpoint.holds(head_name):
+            return embedding, DenseWeight(embedding)
+        head = checkpoint.stored_weight(head_name, *shape)
+        is_copy = tied and isinstance(head, DenseWeight) and torch.equal(head.values, stored)
+        return embedding, DenseWeight(embedding) if is_copy else head
+
+    def _module(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Module:
+        weight = self.checkpoint.layer_weight(name, outputs, inputs)
+        return Module(weight, self.checkpoint.bias(name, outputs, has_bias))
+
+    def _modules(self, prefix: str, names: tuple[str, ...], widths: list[int], has_bias: bool) -> list[Module]:
+        """Modules that read the hidden state: one for each width, or one that fuses them."""
+        return [
+            self._module(f"{prefix}.{name}", width, self.spec.hidden_size, has_bias)
+            for name, width in zip(names, widths if len(names) > 1 else [sum(widths)], strict=True)
+        ]
+
+    def _layer(self, layer: LayerSpec, prefix: str) -> Layer:
+        spec, names, hidden = self.spec, self.names, self.spec.hidden_size
+        for mask in names.masks:
+            self.checkpoint.ignore(f"{prefix}.{mask}")
+        qk_weights = [self._norm_weight(f"{prefix}.{name}", spec.head_size) for name in names.qk_norms or ()]
+        branch_weights = [self._norm_weight(f"{prefix}.{name}", hidden) for name in names.branch_norms or ()]
+        qkv = Projection(self.ops, self._qkv(prefix), after_norm=True)
+        output = self._module(f"{prefix}.{names.output}", hidden, spec.heads * spec.head_size, "output" in spec.biased)
+        width = layer.mlp_width
+        return Layer(
+            attention_norm=self._norm(f"{prefix}.{names.attention_norm}"),
+            qkv=qkv,
+            qk_norm=Norm(torch.stack(qk_weights), spec.norm_eps) if qk_weights else None,
+            rotation=self.rotations[layer.rope],
+            scoring=Scoring(spec.attention_scale, _window(layer, self.max_context), spec.attention_cap),
+            output=Projection(self.ops, [output]),
+            attention_branch_weight=branch_weights[0] if branch_weights else None,
+            mlp_norm=self._norm(f"{prefix}.{names.mlp_norm}"),
+            mlp=self._experts(prefix, width, layer.experts) if layer.experts else self._mlp(prefix, width),
+            mlp_branch_weight=branch_weights[1] if branch_weights else None,
+        )
+
+    def _qkv(self, prefix: str) -> list[Module]:
+        """Their outputs are all the queries, then the keys, then the values."""
+        spec = self.spec
+        widths = [heads * spec.head_size for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
+        modules = self._modules(prefix, self.names.qkv, widths, "qkv" in spec.biased)
+        if not spec.qkv_by_kv_head or spec.kv_heads == 1:
+            return modules
+        stored = torch.arange(sum(widths), device=self.ops.target.device).view(spec.kv_heads, -1)
+        parts = stored.split([width // spec.kv_heads for width in widths], 1)
+        return [modules[0].take_out(torch.cat([part.flatten() for part in parts]))]
+
+    def _mlp(self, prefix: str, width: int) -> Mlp:
+        spec, has_bias = self.spec, "mlp" in self.spec.biased
+        up = self._modules(prefix, self.names.up, [width] * (1 + spec.activation.gated), has_bias)
+        down = self._module(f"{prefix}.{self.names.down}", spec.hidden_size, width, has_bias)
+        return Mlp(self.ops, up, down, spec.activation, after_norm=True)
+
+    def _experts(self, prefix: str, width: int, spec: ExpertsSpec) -> Experts:
+        checkpoint, hidden = self.checkpoint, self.spec.hidden_size
+        block = f"{prefix}.{EXPERT_BLOCKS[self._first_held(f'{prefix}.{name}.gate' for name in EXPERT_BLOCKS)]}"
+        router = Module(
+            checkpoint.stored_weight(f"{block}.gate", spec.count, hidden),
+            checkpoint.bias(f"{block}.gate", spec.count, required=False),
+        )
+        if f"{block}.experts.gate_up_proj" in checkpoint.tensors:
+            ups = checkpoint.stacked_layer_weights(f"{block}.experts.gate_up_proj", spec.count, 2 * width, hidden)
+            downs = checkpoint.stacked_layer_weights(f"{block}.experts.down_proj", spec.count, hidden, width)
+            experts = [([Module(up)], Module(down)) for up, down in zip(ups, downs, strict=True)]
+        else:
+            gate, up, down = EXPERT_MODULES[self._first_held(f"{block}.experts.0.{each[0]}" for each in EXPERT_MODULES)]
+            experts = [
+                (
+                    self._modules(f"{block}.experts.{index}", (gate, up), [width, width], has_bias=False),
+                    self._module(f"{block}.experts.{index}.{down}", hidden, width, has_bias=False),
+                )
+                for index in range(spec.count)
+            ]
+        return Experts(self.ops, router, experts, spec.top_k, spec.normalize, self.spec.activation)

@@ -4,20 +4,24 @@ import math
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, model_validator
 
 
-class Rope(BaseModel):
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
+class Rope(BaseModel, frozen=True, allow_inf_nan=False):
+    rope_type: Literal["default", "longrope", "linear", "llama3", "yarn"] = "default"
     rope_theta: PositiveFloat = 10000.0
-    partial_rotary_factor: float = Field(1.0, ge=1, le=1)
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
     factor: PositiveFloat = 1.0
-    original_max_position_embeddings: PositiveInt
+    original_max_position_embeddings: int = Field(gt=1)
     # llama3
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
-    # yarn
+    # longrope
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
+    # longrope and yarn
     attention_factor: PositiveFloat | None = None
+    # yarn
     beta_fast: PositiveFloat = 32.0
     beta_slow: PositiveFloat = 1.0
     mscale: float | None = None
@@ -26,17 +30,41 @@ class Rope(BaseModel):
 
     @model_validator(mode="after")
     def _has_its_factors(self) -> "Rope":
-        needed = {"default": set(), "llama3": {"factor", "low_freq_factor", "high_freq_factor"}}
+        needed = {
+            "default": set(),
+            "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+            "longrope": {"short_factor", "long_factor"},
+        }
         if missing := needed.get(self.rope_type, {"factor"}) - self.model_fields_set:
             raise ValueError(f"{self.rope_type} rope scaling needs {', '.join(sorted(missing))}")
         if self.rope_type == "default" and self.factor != 1:
             raise ValueError(f"factor {self.factor} needs a rope_type: linear, llama3 or yarn")
         return self
 
-    def rotation_table(self, head_size: int, positions: int) -> torch.Tensor:
-        """[positions, 2 (cos, sin), head size / 2]"""
-        frequencies = 1.0 / self.rope_theta ** (torch.arange(0, head_size, 2).float() / head_size)
-        if self.rope_type != "default":
+    @property
+    def stretched_context(self) -> int:
+        return int(self.original_max_position_embeddings * self.factor) if self.rope_type in ("linear", "yarn") else 0
+
+    def rotated(self, head_size: int) -> int:
+        """How many of a head's values turn."""
+        return int(head_size * self.partial_rotary_factor)
+
+    def check_fits(self, head_size: int) -> None:
+        rotated = self.rotated(head_size)
+        if rotated % 2 or not rotated:
+            raise ValueError(f"partial_rotary_factor rotates {rotated} of a head's {head_size} values, not whole pairs")
+        for key in ("short_factor", "long_factor") if self.rope_type == "longrope" else ():
+            if len(getattr(self, key)) != rotated // 2:
+                raise ValueError(f"{key} has {len(getattr(self, key))} entries; expected {rotated // 2}")
+
+    def rotation_table(self, head_size: int, positions: int, is_long: bool = False) -> torch.Tensor:
+        """[positions, 2 (cos, sin), rotated pairs]"""
+        rotated = self.rotated(head_size)
+        periods = self.rope_theta ** (torch.arange(0, rotated, 2).float() / rotated)
+        if self.rope_type == "longrope":
+            periods *= torch.tensor(self.long_factor if is_long else self.short_factor)
+        frequencies = 1.0 / periods
+        if self.rope_type not in ("default", "longrope"):
             stretched = self._stretched_share(frequencies)
             frequencies = frequencies / self.factor * stretched + frequencies * (1 - stretched)
         angles = torch.arange(positions).float()[:, None] * frequencies
@@ -61,11 +89,13 @@ class Rope(BaseModel):
         return ((torch.arange(len(frequencies)) - first) / (last - first or 0.001)).clamp(0, 1)
 
     def _magnitude(self) -> float:
-        if self.rope_type != "yarn":
+        if self.rope_type not in ("longrope", "yarn"):
             return 1.0
-        growth = 0.1 * math.log(max(self.factor, 1))
         if self.attention_factor:
             return self.attention_factor
+        if self.rope_type == "longrope":
+            return math.sqrt(1 + math.log(max(self.factor, 1), self.original_max_position_embeddings))
+        growth = 0.1 * math.log(max(self.factor, 1))
         if self.mscale and self.mscale_all_dim:
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth

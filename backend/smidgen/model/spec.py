@@ -1,88 +1,86 @@
-"""What config.json says about the architecture, in either of transformers' styles."""
+"""All that the decoder needs to know of an architecture. The defaults are Llama's."""
 
-import logging
-from pathlib import Path
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt, model_validator
-
-from smidgen.checkpoint.json_fields import parse_json
-from smidgen.errors import CheckpointError
 from smidgen.model.rope import Rope
-from smidgen.model_files import read_json
-
-log = logging.getLogger(__name__)
-
-DEFAULT_POSITIONS = 2048
+from smidgen.ops import Activation
 
 
-def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if value is not None}
+@dataclass(frozen=True)
+class Names:
+    """What a checkpoint calls its modules."""
+
+    head: str = "lm_head"
+    root: str = "model"
+    unused: tuple[str, ...] = ()  # prefixes of tensors that play no part in generating text
+    # Under the root:
+    embedding: str = "embed_tokens"
+    position_embedding: str | None = None  # learned positions
+    layers: str = "layers"
+    final_norm: str = "norm"
+    # Under a layer:
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one that fuses them
+    qk_norms: tuple[str, str] | None = None
+    output: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or one, which has any gate's outputs first
+    down: str = "mlp.down_proj"
+    branch_norms: tuple[str, str] | None = None  # of attention's result and the MLP's, before they are added
+    masks: tuple[str, ...] = ()  # buffers that old writers saved
 
 
-def _read_rope(config: dict[str, Any], source: Path) -> Rope:
-    """From the top level, then rope_parameters (transformers 5), then rope_scaling, which users add by hand."""
-    fields: dict[str, Any] = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if key in config}
-    fields["original_max_position_embeddings"] = config.get("max_position_embeddings", DEFAULT_POSITIONS)
-    sections = [key for key in ("rope_parameters", "rope_scaling") if key in config]
-    for key in sections:
-        if not isinstance(config[key], dict):
-            raise CheckpointError(f"{source}: {key} must be a JSON object")
-        section = _without_nulls(config[key])
-        fields |= ({"rope_type": section["type"]} if "type" in section else {}) | section
-    return parse_json(Rope, fields, ", ".join([str(source), *sections[-1:]]))
+@dataclass(frozen=True)
+class ExpertsSpec:
+    count: int
+    top_k: int
+    normalize: bool  # the chosen experts' shares add up to 1
 
 
-class ModelSpec(BaseModel):
-    model_type: Literal["llama"]
-    vocab_size: PositiveInt
-    hidden_size: PositiveInt
-    intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
-    num_attention_heads: PositiveInt
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    hidden_act: Literal["silu", "swish"] = "silu"
-    max_position_embeddings: PositiveInt = DEFAULT_POSITIONS
-    rms_norm_eps: PositiveFloat = 1e-6
-    tie_word_embeddings: bool = False
-    attention_bias: bool = False
-    mlp_bias: bool = False
-    dtype: str | None = Field(None, validation_alias=AliasChoices("dtype", "torch_dtype"))
-    rope: Rope
+@dataclass(frozen=True)
+class LayerSpec:
+    rope: Rope | None
+    window: int | None
+    mlp_width: int
+    experts: ExpertsSpec | None
 
-    @classmethod
-    def read(cls, folder: Path) -> "ModelSpec":
-        source = folder / "config.json"
-        config = _without_nulls(read_json(source))
-        spec = parse_json(cls, config | {"rope": _read_rope(config, source)}, source)
-        if "AutoModelForCausalLM" in str(config.get("auto_map")):
-            log.warning(
-                "%s names code of its own in auto_map, which is never run. The model is served as a plain %s, and "
-                "will answer wrongly if that code changes it.",
-                source,
-                spec.model_type,
-            )
-        return spec
 
-    @model_validator(mode="after")
-    def _heads_fit(self) -> "ModelSpec":
-        if self.num_attention_heads % self.kv_heads:
-            raise ValueError(f"num_key_value_heads ({self.kv_heads}) must divide num_attention_heads")
-        if self.head_size % 2 or not self.head_size:
-            raise ValueError(f"head_dim ({self.head_size}) must be even and positive")
-        return self
-
-    @property
-    def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
+@dataclass(frozen=True)
+class ModelSpec:
+    vocab_size: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    positions: int
+    layers: tuple[LayerSpec, ...]
+    activation: Activation
+    attention_scale: float
+    norm_eps: float
+    is_tied: bool
+    dtype: str | None
+    names: tuple[Names, ...] = (Names(),)  # the namings that are in use; the checkpoint has one of them
+    norm: Literal["rms", "rms_plus_one", "layer"] = "rms"
+    biased: tuple[Literal["qkv", "output", "mlp"], ...] = ()
+    qkv_by_kv_head: bool = False  # a fused qkv repeats (queries, key, value) for each KV head
+    is_parallel: bool = False  # the MLP reads the layer's input, as attention does
+    embedding_scale: float | None = None
+    attention_cap: float | None = None
+    logit_cap: float | None = None
+    overflows_float16: bool = False
 
     @property
-    def head_size(self) -> int:
-        return self.head_dim or self.hidden_size // self.num_attention_heads
+    def ropes(self) -> set[Rope]:
+        return {layer.rope for layer in self.layers if layer.rope}
 
     @property
     def max_context(self) -> int:
         """With linear and yarn scaling, max_position_embeddings is often the length from before the scaling."""
-        scaled = self.rope.original_max_position_embeddings * self.rope.factor
-        return max(self.max_position_embeddings, int(scaled) if self.rope.rope_type in ("linear", "yarn") else 0)
+        return max(self.positions, min((rope.stretched_context for rope in self.ropes), default=0))
+
+    @property
+    def short_context(self) -> int | None:
+        """With longrope: a longer sequence is rotated differently, from its first token on."""
+        longropes = (rope for rope in self.ropes if rope.rope_type == "longrope")
+        return next((rope.original_max_position_embeddings for rope in longropes), None)

@@ -4,7 +4,9 @@ from smidgen.ops.bound import Ops
 from smidgen.ops.layer import LayerShape
 from smidgen.ops.target import Target
 from smidgen_kernels.activation.reference import Activation
+from smidgen_kernels.attention.reference import Scoring
+from smidgen_kernels.norm.reference import Norm
 from smidgen_kernels.paging import PagedBatch
 from smidgen_kernels.sampling.reference import INVALID_TOKEN, Draws
 
-__all__ = ["INVALID_TOKEN", "Activation", "Draws", "LayerShape", "Ops", "PagedBatch", "Target"]
+__all__ = ["INVALID_TOKEN", "Activation", "Draws", "LayerShape", "Norm", "Ops", "PagedBatch", "Scoring", "Target"]

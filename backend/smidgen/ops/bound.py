@@ -14,7 +14,7 @@ class Ops:
     def __init__(self, target: Target, shape: layer.LayerShape, vocab_size: int) -> None:
         self.target, self._shape = target, shape
         self._selector = Selector(target)
-        self.add_rms_norm = self._selector.choose(layer.NORM, shape)
+        self.add_norm = self._selector.choose(layer.NORM, shape)
         self.rope_and_store = self._selector.choose(layer.ROPE, shape)
         self.attention = self._selector.choose(layer.ATTENTION, shape)
         self.sample = self._selector.choose(SAMPLE, vocab_size)

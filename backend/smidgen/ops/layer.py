@@ -10,9 +10,9 @@ import torch
 from smidgen.ops.selection import Operation, Run, kernel_module, numba_function, triton_function
 from smidgen.ops.target import Target
 from smidgen_kernels.activation.reference import Activation, activate
-from smidgen_kernels.attention.reference import attention
+from smidgen_kernels.attention.reference import Scoring, attention
 from smidgen_kernels.gather.reference import gather_columns
-from smidgen_kernels.norm.reference import add_rms_norm
+from smidgen_kernels.norm.reference import Norm, add_norm
 from smidgen_kernels.paging import PagedBatch
 from smidgen_kernels.rope.reference import rope_and_store
 
@@ -21,11 +21,19 @@ Cases = Iterator[tuple[Any, ...]]
 
 @dataclass(frozen=True)
 class LayerShape:
+    """What decides which variants of the kernels a model launches. The defaults are Llama's."""
+
     hidden: int
     heads: int
     kv_heads: int
     head_size: int
     page_size: int
+    unrotated: int = 0  # of a head's values
+    layer_norm: bool = False
+    branch_norms: bool = False
+    qk_norm: bool = False
+    windowed: tuple[bool, ...] = (False,)  # the kinds of layer that it has
+    capped: bool = False
 
 
 def paged_case(target: Target, shape: LayerShape, runs: list[tuple[int, int]]) -> tuple[torch.Tensor, PagedBatch]:
@@ -49,30 +57,35 @@ def _shuffled(target: Target, length: int) -> torch.Tensor:
 
 
 def _norm_cases(target: Target, shape: LayerShape) -> Cases:
-    x, residual, weight = (
-        target.random(3, shape.hidden),
-        target.random(4, shape.hidden)[1:],
-        target.random(shape.hidden),
-    )
-    for order in (None, _shuffled(target, shape.hidden)):
-        yield x, residual.clone(), weight, 1e-5, order
+    x, residual = 1 + 3 * target.random(3, shape.hidden), target.random(4, shape.hidden)[1:].clone()
+    weight, bias, branch_weight = (row.float().clone() for row in target.random(6, shape.hidden)[:3])
+    norm = Norm(weight, 1e-5, bias if shape.layer_norm else None)
+    # The embedding, which is the first branch, never has a norm.
+    for branch in (None, branch_weight) if shape.branch_norms else (None,):
+        for order in (None, _shuffled(target, shape.hidden)):
+            yield x, residual, branch, norm, order
 
 
 def _rope_cases(target: Target, shape: LayerShape) -> Cases:
     cache, batch = paged_case(target, shape, [(0, 1), (40, 1), (13, 21)])
-    angles = target.random(41, shape.head_size // 2).float()
-    qkv = target.random(len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_size)
-    yield qkv, torch.stack((angles.cos(), angles.sin()), 1), cache, batch
+    angles = target.random(44, (shape.head_size - shape.unrotated) // 2).float()
+    qkv = 3 * target.random(len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_size)
+    qk_norm = Norm(target.random(2, shape.head_size).float(), 1e-6) if shape.qk_norm else None
+    yield qkv, qk_norm, cache, batch, torch.stack((angles.cos(), angles.sin()), 1), batch.positions + 3
 
 
 def _attention_cases(target: Target, shape: LayerShape) -> Cases:
-    batches = [[(0, 1), (70, 1), (700, 1), (0, 2), (0, 150), (203, 37)], [(1500, 1)]]
+    # Each batch has a window for it: one that spans blocks and parts, or one that is smaller than a page.
+    batches = [([(0, 1), (70, 1), (700, 1), (0, 2), (0, 150), (403, 37)], 300), ([(1500, 1), (110, 40)], 7)]
     if target.device.type == "cuda" or target.posing_as:  # so many requests that no context is split
         count = kernel_module("attention.tiles").unsplit_programs(target.gpu) // shape.kv_heads + 1
-        batches.append([(200, 1)] + [(index % 20, 1) for index in range(count)])
-    for runs in batches:
+        batches.append(([(200, 1)] + [(index % 20, 1) for index in range(count)], 100))
+    for runs, window in batches:
         cache, batch = paged_case(target, shape, runs)
-        yield 2 * target.random(len(batch.positions), shape.heads, shape.head_size), cache, batch
+        queries = 2 * target.random(len(batch.positions), shape.heads, shape.head_size)
+        for windowed in shape.windowed:
+            scoring = Scoring(0.9 * shape.head_size**-0.5, window if windowed else None, 3.0 if shape.capped else None)
+            yield queries, cache, batch, scoring
 
 
 def _activation_cases(target: Target, problem: tuple[Activation, int]) -> Cases:
@@ -92,7 +105,7 @@ def _operation(name: str, reference: Run, cases: Callable[..., Cases], on_cpu: b
     )
 
 
-NORM = _operation("norm", add_rms_norm, _norm_cases, on_cpu=True)
+NORM = _operation("norm", add_norm, _norm_cases, on_cpu=True)
 ROPE = _operation("rope", rope_and_store, _rope_cases, on_cpu=True, writes_argument=2)
 ATTENTION = _operation("attention", attention, _attention_cases, on_cpu=True)
 ACTIVATION = _operation("activation", activate, _activation_cases, on_cpu=True)

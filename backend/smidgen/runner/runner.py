@@ -25,6 +25,8 @@ class Runner:
         table_shape = (max_batch_size + 1, -(-max_context // PAGE_SIZE))
         self._page_table = torch.full(table_shape, SCRATCH_PAGE, dtype=torch.int32, device=self.device)
         self._no_chunks = torch.zeros(1, dtype=torch.int32, device=self.device)
+        # What each row's positions are moved by in the rotation tables.
+        self._rotation_offsets = torch.zeros(max_batch_size + 1, dtype=torch.int32, device=self.device)
         self._caches: list[torch.Tensor] = []
         self._graphs: DecodeGraphs | None = None
         self._hidden = torch.empty(0)
@@ -32,7 +34,7 @@ class Runner:
     @property
     def kv_bytes_per_token(self) -> int:
         spec = self.decoder.spec
-        return 2 * spec.num_hidden_layers * spec.kv_heads * spec.head_size * self.decoder.ops.target.dtype.itemsize
+        return 2 * len(spec.layers) * spec.kv_heads * spec.head_size * self.decoder.ops.target.dtype.itemsize
 
     def allocate_cache(self, pages: int, graph_sizes: list[int]) -> None:
         """Replace the KV cache, and the graphs, which hold its address."""
@@ -46,6 +48,10 @@ class Runner:
     def forward(self, step: Step) -> None:
         for admission in step.admitted:
             self._sampler.admit(admission)
+        if step.admitted and (short_context := self.decoder.spec.short_context):
+            offsets = {admission.row: short_context * admission.is_long for admission in step.admitted}
+            rows, amounts = upload(self.device, list(offsets), list(offsets.values()))
+            self._rotation_offsets[rows] = amounts
         if step.new_pages:
             rows, indexes, pages = upload(self.device, *(step.new_pages[column::3] for column in range(3)))
             self._page_table[rows, indexes] = pages
@@ -66,14 +72,16 @@ class Runner:
         """Follows `forward` of the same step. The function returned waits for the device."""
         results = {"scores": self._score(step)} if step.scored else {}
         rows = [step.rows[run] for run in step.sampled]
+        wanted: dict[int, int] = {}
         if rows:
             hidden = self._hidden
             if len(rows) < len(hidden):
                 ends = list(accumulate(step.counts))
                 hidden = hidden[upload(self.device, [ends[run] - 1 for run in step.sampled])[0]]
             positions = [step.starts[run] + step.counts[run] for run in step.sampled]
-            results |= self._sampler.sample(self.decoder.logits(hidden), rows, positions)
-        download, wanted = Download(results), self._sampler.wanted_logprobs(rows)
+            sampled, wanted = self._sampler.sample(self.decoder.logits(hidden), rows, positions)
+            results |= sampled
+        download = Download(results)
 
         def wait() -> StepResult:
             host, logprobs = download.wait(), {}
@@ -98,4 +106,7 @@ class Runner:
 
     def _run(self, tokens: torch.Tensor, batch: PagedBatch) -> torch.Tensor:
         tokens = torch.where(tokens == LAST_SAMPLED, self._sampler.last_tokens.index_select(0, batch.rows), tokens)
-        return self.decoder.forward(tokens, batch, self._caches)
+        rotation_rows = batch.positions
+        if self.decoder.spec.short_context:
+            rotation_rows = rotation_rows + self._rotation_offsets.index_select(0, batch.rows)
+        return self.decoder.forward(tokens, batch, rotation_rows, self._caches)

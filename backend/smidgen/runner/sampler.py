@@ -35,14 +35,19 @@ class Sampler:
         self._logprobs[row] = NO_LOGPROBS if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
         self._adjustments.admit(admission)
 
-    def wanted_logprobs(self, rows: list[int]) -> dict[int, int]:
+    def _wanted_logprobs(self, rows: list[int]) -> dict[int, int]:
         """By place in `rows`, how many alternatives each of those that want log-probabilities asks for."""
         counts = self._logprobs[rows]
         return {int(index): int(counts[index]) for index in np.flatnonzero(counts != NO_LOGPROBS)}
 
-    def sample(self, logits: torch.Tensor, rows: list[int], positions: list[int]) -> dict[str, torch.Tensor]:
-        """Choose the token at each row's position. The noise depends on the seed and that position alone."""
-        wanted, at = self.wanted_logprobs(rows), np.array(rows)
+    def sample(
+        self, logits: torch.Tensor, rows: list[int], positions: list[int]
+    ) -> tuple[dict[str, torch.Tensor], dict[int, int]]:
+        """Choose the token at each row's position. The noise depends on the seed and that position alone.
+
+        Gives the results, still on the device, and whose log-probabilities they hold.
+        """
+        wanted, at = self._wanted_logprobs(rows), np.array(rows)
         keys = (self._keys[:, at] + KEY_STRIDES * np.array(positions, np.uint32)).astype(np.int32)
         device_rows, scored, top_k, key_low, key_high, *filters = upload(
             self._device, at, list(wanted), self._top_k[at], *keys, *float_bits(self._filters[:, at])
@@ -59,4 +64,4 @@ class Sampler:
         if logprobs is not None:
             results["logprobs"] = logprobs.gather(1, tokens[scored, None].long())[:, 0]
             results["top_logprobs"], results["top_tokens"] = logprobs.topk(max(wanted.values()))
-        return results
+        return results, wanted

@@ -10,9 +10,10 @@ from smidgen.checkpoint import Checkpoint
 from smidgen.config import ModelConfig
 from smidgen.errors import ConfigError
 from smidgen.messages import Load, Progress, Ready
-from smidgen.model.loading import load_decoder
+from smidgen.model.config_json import read_spec
+from smidgen.model.loading import layer_shape, load_decoder
 from smidgen.model.spec import ModelSpec
-from smidgen.ops import LayerShape, Ops, Target
+from smidgen.ops import Ops, Target
 from smidgen.runner import host
 from smidgen.runner.graphs import graph_sizes
 from smidgen.runner.memory import GIB, size_cache
@@ -42,6 +43,8 @@ def _choose_dtype(config: ModelConfig, spec: ModelSpec, device: torch.device) ->
     if device.type == "cpu":
         return torch.float32
     has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    if spec.overflows_float16:
+        return torch.bfloat16 if has_bfloat16 else torch.float32
     return torch.bfloat16 if has_bfloat16 and spec.dtype != "float16" else torch.float16
 
 
@@ -63,7 +66,7 @@ def _step_limits(config: ModelConfig, device: torch.device) -> tuple[int, int]:
 
 
 def start_runner(load: Load, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
-    config, spec = load.config, ModelSpec.read(load.folder)
+    config, spec = load.config, read_spec(load.folder)
     max_context = config.max_context or spec.max_context
     if max_context > spec.max_context:
         raise ConfigError(f"max_context is {max_context}, but the model allows at most {spec.max_context}")
@@ -73,11 +76,10 @@ def start_runner(load: Load, report: Callable[[Progress], None]) -> tuple[Runner
     checkpoint = Checkpoint(load.folder, config.quantization, device)
 
     report(Progress("testing kernels", 0, 1))
-    shape = LayerShape(spec.hidden_size, spec.num_attention_heads, spec.kv_heads, spec.head_size, PAGE_SIZE)
-    ops = Ops(target, shape, spec.vocab_size)
+    ops = Ops(target, layer_shape(spec, max_context, PAGE_SIZE), spec.vocab_size)
     report(Progress("testing kernels", 1, 1))
 
-    layers = spec.num_hidden_layers
+    layers = len(spec.layers)
     decoder = load_decoder(
         spec, checkpoint, ops, max_context, lambda done: report(Progress("loading layers", done, layers))
     )

@@ -28,7 +28,11 @@ class _Awaited:
 
 
 class Scheduler:
-    def __init__(self, pages: int, max_batch_size: int, max_step_tokens: int, prefix_cache: bool) -> None:
+    def __init__(
+        self, pages: int, max_batch_size: int, max_step_tokens: int, prefix_cache: bool, short_context: int | None
+    ) -> None:
+        """A sequence that outgrows `short_context` is computed again, since the model then rotates it differently."""
+        self._short_context = short_context or math.inf
         self._pool = PagePool(pages)
         self._free_rows = list(reversed(range(max_batch_size)))
         self._max_step_tokens, self._prefix_cache = max_step_tokens, prefix_cache
@@ -55,17 +59,21 @@ class Scheduler:
             self._finish(sequence)
 
     def plan(self) -> Step | None:
-        step, budget, preemptions = Step(), self._max_step_tokens, self._preemptions
+        step, budget, waiting = Step(), self._max_step_tokens, len(self._waiting)
         runs: list[tuple[Sequence, int]] = []
         for sequence in list(self._running.values()):
             length = len(sequence.tokens) + sequence.unseen
             if not budget or sequence.row < 0 or length == sequence.max_length:
                 continue
+            if length > self._short_context and not sequence.is_long:
+                self._requeue(sequence)
+                continue
             if length > len(sequence.pages) * PAGE_SIZE and not self._grow(sequence, step):
                 continue
             budget -= self._give_tokens(sequence, min(budget, length - sequence.computed), runs)
-        # After a preemption the cache is full, and the victim may still have a token on its way.
-        while budget and self._waiting and self._preemptions == preemptions:
+        # A request that has just lost its row is first in line, and may still have a token on its way.
+        may_admit = len(self._waiting) == waiting
+        while budget and self._waiting and may_admit:
             sequence = next(iter(self._waiting.values()))
             if not self._admit(sequence, step):
                 break
@@ -108,6 +116,8 @@ class Scheduler:
     def _admit(self, sequence: Sequence, step: Step) -> bool:
         if not self._free_rows:
             return False
+        if len(sequence.tokens) > self._short_context and not sequence.is_long:
+            sequence.become_long()
         hits = self._cached_prefix(sequence)
         fresh = -(-len(sequence.tokens) // PAGE_SIZE) - len(hits)
         # Some room is left for the running requests to grow, or this one would soon be preempted.
@@ -130,6 +140,7 @@ class Scheduler:
                 request.stop_ids,
                 sequence.tokens[:],
                 len(request.prompt_ids),
+                sequence.is_long,
             )
         )
         return True
@@ -148,9 +159,7 @@ class Scheduler:
         """Add a page, preempting the newest requests for it. False if that came to this one."""
         while not self._pool.available:
             victim = next(reversed(self._running.values()))
-            self._release(victim)
-            self._waiting[victim.request.request_id] = victim
-            self._waiting.move_to_end(victim.request.request_id, last=False)
+            self._requeue(victim)
             self._preemptions += 1
             if victim is sequence:
                 return False
@@ -192,6 +201,11 @@ class Scheduler:
         self._pool.release(sequence.pages)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.pages = -1, []
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self._waiting[sequence.request.request_id] = sequence
+        self._waiting.move_to_end(sequence.request.request_id, last=False)
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.is_over = True

@@ -22,7 +22,13 @@ class Sequence:
         self.scored = 0
         self.scores: list[float] = []
         self.is_over = False
-        self._keys = [root_key(request.sampling.cache_salt)]
+        self.is_long = False
+        self._keys = [root_key(request.sampling.cache_salt, self.is_long)]
+
+    def become_long(self) -> None:
+        """Its keys will differ from those of a short sequence with the same tokens, so its pages get other names."""
+        self.is_long = True
+        self._keys = [root_key(self.request.sampling.cache_salt, self.is_long)]
 
     def page_key(self, index: int) -> bytes:
         while len(self._keys) <= index + 1:

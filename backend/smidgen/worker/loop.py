@@ -16,6 +16,7 @@ class Loop:
             self.ready.max_batch_size,
             self.runner.decoder.ops.target.max_tokens,
             load.config.prefix_cache,
+            self.runner.decoder.spec.short_context,
         )
         self._await_result: Callable[[], StepResult] | None = None
 

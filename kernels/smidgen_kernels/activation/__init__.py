@@ -1,1 +1,1 @@
-"""The gated activation of an MLP."""
+"""The activation of an MLP, gated or not."""

@@ -9,16 +9,35 @@ BLOCK = 1024
 
 
 @triton.jit
-def _silu_gate(GATE_UP: tl.tensor, Y: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, CHAINED: tl.constexpr) -> None:
+def _activate(
+    X: tl.tensor,
+    Y: tl.tensor,
+    width: tl.tensor,
+    FUNCTION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
     await_inputs(CHAINED)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(GATE_UP + 2 * row * width + column, column < width).to(tl.float32)
-    up = tl.load(GATE_UP + (2 * row + 1) * width + column, column < width)
-    tl.store(Y + row * width + column, gate * tl.sigmoid(gate) * up, column < width)
+    source, live = X + row * width + column, column < width
+    if GATED:
+        source += row * width
+        up = tl.load(source + width, live)
+    x = tl.load(source, live).to(tl.float32)
+    if FUNCTION == "silu":
+        y = x * tl.sigmoid(x)
+    elif FUNCTION == "gelu_tanh":  # (1 + tanh(a)) / 2 is sigmoid(2a), and the first constant is 2 * sqrt(2 / pi)
+        y = x * tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x))
+    else:
+        y = 0.5 * x * (1.0 + tl.erf(x * 0.7071067812))
+    if GATED:
+        y *= up
+    tl.store(Y + row * width + column, y, live)
 
 
-def activate(gate_up: torch.Tensor, activation: Activation, gpu: Gpu) -> torch.Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    y = gate_up.new_empty(rows, width)
-    _silu_gate[rows, ceil_div(width, BLOCK)](gate_up, y, width, BLOCK, **gpu.chaining)
+def activate(x: torch.Tensor, activation: Activation, gpu: Gpu) -> torch.Tensor:
+    rows, width = len(x), x.shape[1] // (1 + activation.gated)
+    y = x.new_empty(rows, width)
+    _activate[rows, ceil_div(width, BLOCK)](x, y, width, *activation, BLOCK, **gpu.chaining)
     return y

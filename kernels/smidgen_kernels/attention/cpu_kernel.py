@@ -8,48 +8,52 @@ import numba
 import numpy as np
 import torch
 
-from smidgen_kernels.attention.reference import attend_chunks
+from smidgen_kernels.attention.reference import Scoring, attend_chunks
 from smidgen_kernels.cpu import parallel_for
 from smidgen_kernels.paging import PagedBatch
 
 
 @functools.cache
 def _attend_singles(head_size: int) -> Callable[..., None]:
-    """Compiled for one head size, so that the inner loops have a known length."""
+    """Compiled for one head size, so that the inner loops have a known length. A window or cap of 0 is none."""
 
     @parallel_for(head_size)
-    def attend(queries: Any, cache: Any, positions: Any, rows: Any, page_table: Any, out: Any) -> None:
+    def attend(
+        queries: Any, cache: Any, positions: Any, rows: Any, table: Any, out: Any, scale: float, window: int, cap: float
+    ) -> None:
         heads = queries.shape[1]
-        page_size, group, scale = cache.shape[2], heads // cache.shape[3], np.float32(head_size**-0.5)
+        page_size, group = cache.shape[2], heads // cache.shape[3]
         for task in numba.prange(len(queries) * heads):
             token, head = np.int64(task) // heads, np.int64(task) % heads
             row, kv_head, length = rows[token], np.uint64(head // group), positions[token] + 1
-            scores = np.empty(length, np.float32)
-            for first in range(0, length, page_size):
-                page = np.uint64(page_table[row, first // page_size])
-                for place in range(min(page_size, length - first)):
+            start = max(length - window, 0) if window else 0
+            scores = np.empty(length - start, np.float32)
+            for first in range(start - start % page_size, length, page_size):
+                page = np.uint64(table[row, first // page_size])
+                for place in range(max(start - first, 0), min(page_size, length - first)):
                     score = np.float32(0)
                     for d in range(head_size):
-                        score += queries[token, head, d] * cache[0, page, place, kv_head, d]
-                    scores[first + place] = score * scale
+                        score += queries[token, head, d] * cache[0, page, np.uint64(place), kv_head, d]
+                    scores[first + place - start] = cap * np.tanh(score * scale / cap) if cap else score * scale
             peak, mass, total = scores.max(), np.float32(0), np.zeros(head_size, np.float32)
-            for first in range(0, length, page_size):
-                page = np.uint64(page_table[row, first // page_size])
-                for place in range(min(page_size, length - first)):
-                    weight = np.exp(scores[first + place] - peak)
+            for first in range(start - start % page_size, length, page_size):
+                page = np.uint64(table[row, first // page_size])
+                for place in range(max(start - first, 0), min(page_size, length - first)):
+                    weight = np.exp(scores[first + place - start] - peak)
                     mass += weight
                     for d in range(head_size):
-                        total[d] += weight * cache[1, page, place, kv_head, d]
+                        total[d] += weight * cache[1, page, np.uint64(place), kv_head, d]
             for d in range(head_size):
                 out[token, head, d] = total[d] / mass
 
     return attend
 
 
-def attention(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch) -> torch.Tensor:
+def attention(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring) -> torch.Tensor:
     out = torch.empty_like(queries)
     if batch.singles:
         tensors = (queries[: batch.singles], cache, batch.positions, batch.rows, batch.page_table, out)
-        _attend_singles(queries.shape[2])(*(tensor.numpy() for tensor in tensors))
-    attend_chunks(queries, cache, batch, out)
+        settings = (scoring.scale, scoring.window or 0, scoring.cap or 0.0)
+        _attend_singles(queries.shape[2])(*(tensor.numpy() for tensor in tensors), *settings)
+    attend_chunks(queries, cache, batch, scoring, out)
     return out

@@ -1,4 +1,5 @@
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,28 +9,47 @@ from smidgen_kernels.paging import PagedBatch
 QUERIES_AT_ONCE = 256  # bounds the mask and the scores over a long context
 
 
-def attend_run(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, start: int, end: int) -> torch.Tensor:
+class Scoring(NamedTuple):
+    """Which keys a query sees, and how their products become scores."""
+
+    scale: float
+    window: int | None = None  # counts the query's own token
+    cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
+
+
+def attend_run(
+    queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring, start: int, end: int
+) -> torch.Tensor:
     """Attention for the tokens start to end, which belong to one request."""
     positions = batch.positions[start:end]
     length = int(positions[-1]) + 1
-    pages = batch.page_table[int(batch.rows[start]), : -(-length // batch.page_size)]
-    keys, values = cache.index_select(1, pages).flatten(1, 2)[:, None, :length].transpose(2, 3).float()
-    visible = torch.arange(length, device=queries.device) <= positions[:, None]
-    run = queries[None, start:end].transpose(1, 2).float()
-    return F.scaled_dot_product_attention(run, keys, values, visible, enable_gqa=True)[0].transpose(0, 1)
+    window = scoring.window or length
+    first_page = max(length - len(positions) - window + 1, 0) // batch.page_size
+    pages = batch.page_table[int(batch.rows[start]), first_page : -(-length // batch.page_size)]
+    ages = positions[:, None] - torch.arange(first_page * batch.page_size, length, device=queries.device)
+    keys, values = cache.index_select(1, pages).flatten(1, 2)[:, None, : ages.shape[1]].transpose(2, 3).float()
+    visible, run = (ages >= 0) & (ages < window), queries[None, start:end].transpose(1, 2).float()
+    if scoring.cap is None:
+        out = F.scaled_dot_product_attention(run, keys, values, visible, scale=scoring.scale, enable_gqa=True)
+        return out[0].transpose(0, 1)
+    products = torch.einsum("hgqd,hkd->hgqk", run[0].unflatten(0, (keys.shape[1], -1)), keys[0])
+    scores = products.mul_(scoring.scale / scoring.cap).tanh_().mul_(scoring.cap).masked_fill_(~visible, -torch.inf)
+    return torch.einsum("hgqk,hkd->qhgd", scores.softmax(-1), values[0]).flatten(1, 2)
 
 
-def attend_chunks(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, out: torch.Tensor) -> None:
+def attend_chunks(
+    queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring, out: torch.Tensor
+) -> None:
     for chunk_start, chunk_end in pairwise(batch.chunk_starts.tolist()):
         for start in range(chunk_start, chunk_end, QUERIES_AT_ONCE):
             end = min(start + QUERIES_AT_ONCE, chunk_end)
-            out[start:end] = attend_run(queries, cache, batch, start, end)
+            out[start:end] = attend_run(queries, cache, batch, scoring, start, end)
 
 
-def attention(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch) -> torch.Tensor:
+def attention(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring) -> torch.Tensor:
     """[tokens, heads, head size], from queries of that shape. The cache already holds the step's own keys."""
     out = torch.empty_like(queries)
     for token in range(batch.singles):
-        out[token] = attend_run(queries, cache, batch, token, token + 1)[0]
-    attend_chunks(queries, cache, batch, out)
+        out[token] = attend_run(queries, cache, batch, scoring, token, token + 1)[0]
+    attend_chunks(queries, cache, batch, scoring, out)
     return out

@@ -1,4 +1,7 @@
-"""A program takes the query heads that share a KV head together, so each key is read once for all of them."""
+"""A program takes the query heads that share a KV head together, so each key is read once for all of them.
+
+A window and a cap each make a variant, so that a model without them pays nothing. Their sizes are run-time arguments.
+"""
 
 import math
 
@@ -7,8 +10,11 @@ import triton
 import triton.language as tl
 
 from smidgen_kernels.attention import tiles
+from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.gpu import Gpu, arrival_counters, arrives_last, await_inputs, ceil_div, power_of_two
 from smidgen_kernels.paging import PagedBatch
+
+LOG2_E = math.log2(math.e)
 
 
 @triton.jit
@@ -24,13 +30,17 @@ def _attend(
     end: tl.tensor,
     positions: tl.tensor,
     kv_heads: tl.tensor,
+    window: tl.tensor,
+    squash: tl.tensor,
     scale: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    CAPPED: tl.constexpr,
     BLOCK_N: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """Fold keys start to end into a running softmax in base 2. Each query must see a key of the first block."""
+    """Fold keys start to end into a running softmax in base 2."""
     d = tl.arange(0, q.shape[1])[None, :]
     for first in tl.range(start, end, BLOCK_N):
         n = first + tl.arange(0, BLOCK_N)
@@ -42,8 +52,13 @@ def _attend(
             page = tl.load(pages + n // PAGE_SIZE)
         at = ((page * PAGE_SIZE + n % PAGE_SIZE).to(tl.int64) * kv_heads)[:, None] * HEAD_SIZE + d
         scores = tl.dot(q, tl.load(KEYS + at, live, 0.0).T)
+        if CAPPED:
+            scores = 1.0 - 2.0 / (tl.exp2(scores * squash) + 1.0)  # tanh
         if MASKED:
-            scores = tl.where(n[None, :] <= positions[:, None], scores, float("-inf"))
+            visible = n[None, :] <= positions[:, None]
+            if WINDOWED:
+                visible &= n[None, :] > (positions - window)[:, None]
+            scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
@@ -53,11 +68,12 @@ def _attend(
 
 @triton.jit
 def _nothing_seen(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The peak is finite, or a query whose window begins after the first block would subtract infinities."""
     total, mass = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), tl.zeros((BLOCK_M,), tl.float32)
-    return total, mass + float("-inf"), mass
+    return total, mass - 1e30, mass
 
 
-@triton.jit(do_not_specialize=["kv_heads", "group", "table_width", "min_part"])
+@triton.jit(do_not_specialize=["kv_heads", "group", "table_width", "window"])
 def _attend_singles(
     Q: tl.tensor,
     KEYS: tl.tensor,
@@ -72,13 +88,17 @@ def _attend_singles(
     kv_heads: tl.tensor,
     group: tl.tensor,
     table_width: tl.tensor,
-    min_part: tl.tensor,
+    window: tl.tensor,
+    squash: tl.tensor,
     scale: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    CAPPED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    MIN_PART: tl.constexpr,
     MAX_SPLIT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -86,19 +106,22 @@ def _attend_singles(
     token, part, split = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     length = tl.load(POSITIONS + token) + 1
     pages = PAGE_TABLE + tl.load(ROWS + token) * table_width
-    part_length = tl.maximum(tl.cdiv(length, split * BLOCK_N) * BLOCK_N, min_part)
-    parts = tl.cdiv(length, part_length)
+    start = 0
+    if WINDOWED:
+        start = tl.maximum(length - window, 0) // BLOCK_N * BLOCK_N
+    part_length = tl.maximum(tl.cdiv(length - start, split * BLOCK_N) * BLOCK_N, MIN_PART)
+    parts = tl.cdiv(length - start, part_length)
     await_inputs(CHAINED)
     if part < parts:
         first_head, members = (token * kv_heads + kv_head) * group + first_member, group - first_member
         m, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
         at, live = (first_head + m)[:, None] * HEAD_SIZE + d[None, :], (m < members)[:, None] & (d < HEAD_SIZE)[None, :]
-        end = tl.minimum((part + 1) * part_length, length)
+        end = tl.minimum(start + (part + 1) * part_length, length)
         total, peak, mass = _nothing_seen(BLOCK_M, BLOCK_D)
         total, peak, mass = _attend(
             total, peak, mass, tl.load(Q + at, live, 0.0), KEYS + kv_head * HEAD_SIZE, VALUES + kv_head * HEAD_SIZE,
-            pages, part * part_length, end, tl.full((BLOCK_M,), end - 1, tl.int32), kv_heads, scale,
-            HEAD_SIZE, PAGE_SIZE, BLOCK_N, True,
+            pages, start + part * part_length, end, tl.full((BLOCK_M,), length - 1, tl.int32), kv_heads,
+            window, squash, scale, HEAD_SIZE, PAGE_SIZE, WINDOWED, CAPPED, BLOCK_N, True,
         )  # fmt: skip
         if parts == 1:
             tl.store(OUT + at, total / mass[:, None], live)
@@ -129,7 +152,7 @@ def _first_tile(CHUNK_STARTS: tl.tensor, chunk: tl.tensor, group: tl.tensor, BLO
     return (tl.load(CHUNK_STARTS + chunk) - tl.load(CHUNK_STARTS)) * group // BLOCK_M + chunk
 
 
-@triton.jit(do_not_specialize=["chunks", "kv_heads", "group", "table_width"])
+@triton.jit(do_not_specialize=["chunks", "kv_heads", "group", "table_width", "window"])
 def _attend_chunks(
     Q: tl.tensor,
     KEYS: tl.tensor,
@@ -143,9 +166,13 @@ def _attend_chunks(
     kv_heads: tl.tensor,
     group: tl.tensor,
     table_width: tl.tensor,
+    window: tl.tensor,
+    squash: tl.tensor,
     scale: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    WINDOWED: tl.constexpr,
+    CAPPED: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -175,21 +202,34 @@ def _attend_chunks(
         end = first_position + (tl.minimum(first_pair + BLOCK_M, pairs) - 1) // group + 1
         keys, values = KEYS + kv_head * HEAD_SIZE, VALUES + kv_head * HEAD_SIZE
         total, peak, mass = _nothing_seen(BLOCK_M, BLOCK_D)
+        in_every_window = 0
+        if WINDOWED:
+            start = tl.maximum(first_position + first_pair // group + 1 - window, 0) // BLOCK_N * BLOCK_N
+            in_every_window = tl.minimum(tl.cdiv(tl.maximum(end - window, 0), BLOCK_N) * BLOCK_N, seen_by_all)
+            total, peak, mass = _attend(
+                total, peak, mass, q, keys, values, pages, start, in_every_window, positions, kv_heads,
+                window, squash, scale, HEAD_SIZE, PAGE_SIZE, WINDOWED, CAPPED, BLOCK_N, True,
+            )  # fmt: skip
         total, peak, mass = _attend(
-            total, peak, mass, q, keys, values, pages, 0, seen_by_all, positions, kv_heads, scale,
-            HEAD_SIZE, PAGE_SIZE, BLOCK_N, False,
+            total, peak, mass, q, keys, values, pages, in_every_window, seen_by_all, positions, kv_heads,
+            window, squash, scale, HEAD_SIZE, PAGE_SIZE, WINDOWED, CAPPED, BLOCK_N, False,
         )  # fmt: skip
         total, peak, mass = _attend(
-            total, peak, mass, q, keys, values, pages, seen_by_all, end, positions, kv_heads, scale,
-            HEAD_SIZE, PAGE_SIZE, BLOCK_N, True,
+            total, peak, mass, q, keys, values, pages, seen_by_all, end, positions, kv_heads,
+            window, squash, scale, HEAD_SIZE, PAGE_SIZE, WINDOWED, CAPPED, BLOCK_N, True,
         )  # fmt: skip
         tl.store(OUT + at, total / mass[:, None], live)
 
 
-def attention(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, gpu: Gpu) -> torch.Tensor:
+def attention(
+    queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring, gpu: Gpu
+) -> torch.Tensor:
     tokens, heads, head_size = queries.shape
     kv_heads, table_width = cache.shape[3], batch.page_table.shape[1]
-    group, block_d, scale = heads // kv_heads, max(64, power_of_two(head_size)), math.log2(math.e) / head_size**0.5
+    group, block_d = heads // kv_heads, max(64, power_of_two(head_size))
+    scale, window, cap = scoring
+    squash = 2 * LOG2_E * scale / cap if cap else 0.0
+    settings = (window or 0, squash, LOG2_E * (cap or scale), head_size, batch.page_size, bool(window), bool(cap))
     out = torch.empty_like(queries)
     tensors = (queries, *cache.unbind(), out, batch.positions, batch.rows, batch.page_table)
     if batch.singles:
@@ -199,15 +239,15 @@ def attention(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, gpu
         slots = batch.singles * heads * split if split > 1 else 1
         _attend_singles[head_tiles, batch.singles, split](
             *tensors, out.new_empty(slots, block_d, dtype=torch.float32), out.new_empty(slots, dtype=torch.float32),
-            arrival_counters(out.device), kv_heads, group, table_width, tiles.MIN_PART, scale,
-            head_size, batch.page_size, tile.queries, tile.keys, block_d, tiles.MAX_SPLIT,
+            arrival_counters(out.device), kv_heads, group, table_width, *settings,
+            tile.queries, tile.keys, block_d, tiles.MIN_PART, tiles.MAX_SPLIT,
             num_warps=tile.warps, num_stages=tile.stages, **gpu.chaining,
         )  # fmt: skip
     if chunks := len(batch.chunk_starts) - 1:
         tile = tiles.chunk_tile(gpu, head_size)
         _attend_chunks[(((tokens - batch.singles) * group // tile.queries + chunks) * kv_heads,)](
-            *tensors, batch.chunk_starts, chunks, kv_heads, group, table_width, scale,
-            head_size, batch.page_size, tile.queries, tile.keys, block_d,
+            *tensors, batch.chunk_starts, chunks, kv_heads, group, table_width, *settings,
+            tile.queries, tile.keys, block_d,
             num_warps=tile.warps, num_stages=tile.stages, **gpu.chaining,
         )  # fmt: skip
     return out

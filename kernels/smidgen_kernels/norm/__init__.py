@@ -1,1 +1,1 @@
-"""Add a branch to the residual stream, then RMS-normalize the sum."""
+"""Add a branch to the residual stream, then normalize the sum."""

@@ -1,11 +1,34 @@
+from typing import NamedTuple
+
 import torch
 
 
-def add_rms_norm(
-    x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor, eps: float, order: torch.Tensor | None
+class Norm(NamedTuple):
+    weight: torch.Tensor  # float32, since half precision would round away much of Gemma's 1 + weight
+    eps: float
+    bias: torch.Tensor | None = None  # with one, this is a LayerNorm, and without, an RMSNorm
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes * (1 if self.bias is None else 2)
+
+
+def normalize(x: torch.Tensor, norm: Norm) -> torch.Tensor:
+    """In float32."""
+    wide = x.float() if norm.bias is None else x.float() - x.float().mean(-1, keepdim=True)
+    scaled = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.eps) * norm.weight
+    return scaled if norm.bias is None else scaled + norm.bias
+
+
+def add_norm(
+    x: torch.Tensor, residual: torch.Tensor, branch_weight: torch.Tensor | None, norm: Norm, order: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The normalized sum, with its columns permuted by `order`, and the sum."""
+    """The normalized sum, with its columns permuted by `order`, and the sum.
+
+    With `branch_weight`, x passes through an RMSNorm of that weight before it is added.
+    """
+    if branch_weight is not None:
+        x = normalize(x, Norm(branch_weight, norm.eps)).to(x.dtype)
     total = x + residual
-    wide = total.float()
-    normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+    normed = normalize(total, norm).to(x.dtype)
     return normed if order is None else normed[:, order], total

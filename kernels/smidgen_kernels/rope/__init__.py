@@ -1,1 +1,1 @@
-"""Rotate queries and keys by their positions, and write keys and values to the paged cache."""
+"""Normalize queries and keys, rotate them by their positions, and write keys and values to the paged cache."""

@@ -3,30 +3,47 @@ from typing import Any
 import numpy as np
 import torch
 
-from smidgen_kernels.cpu import serial
+from smidgen_kernels.cpu import dot, serial
+from smidgen_kernels.norm.reference import Norm
 from smidgen_kernels.paging import PagedBatch
+
+_NO_NORM = Norm(torch.empty(0, 0), 0.0)
 
 
 @serial
-def _rope_and_store(qkv: Any, rotation: Any, cache: Any, positions: Any, slots: Any) -> Any:
+def _rope_and_store(qkv: Any, norms: Any, cache: Any, slots: Any, rotation: Any, rotation_rows: Any, eps: float) -> Any:
     _, _, page_size, kv_heads, head_size = cache.shape
-    source, half = qkv.reshape(len(qkv), -1, head_size), head_size // 2
+    source, pairs = qkv.reshape(len(qkv), -1, head_size), rotation.shape[2]
     heads = source.shape[1] - 2 * kv_heads
     queries = np.empty((len(qkv), heads, head_size), np.float32)
     for token in range(len(qkv)):
         page, place = divmod(slots[token], page_size)
-        cos, sin = rotation[positions[token], 0], rotation[positions[token], 1]
+        own, cos, sin = source[token], rotation[rotation_rows[token], 0], rotation[rotation_rows[token], 1]
         for head in range(heads + kv_heads):
             target = queries[token, head] if head < heads else cache[0, page, place, head - heads]
-            for d in range(half):
-                first, second = source[token, head, d], source[token, head, half + d]
-                target[d], target[half + d] = first * cos[d] - second * sin[d], second * cos[d] + first * sin[d]
+            for d in range(head_size):
+                target[d] = own[head, d]
+            if len(norms):
+                scale = np.float32(1 / np.sqrt(dot(own, head, own, head) / head_size + eps))
+                for d in range(head_size):
+                    target[d] *= scale * norms[int(head >= heads), d]
+            for d in range(pairs):
+                first, second = target[d], target[pairs + d]
+                target[d], target[pairs + d] = first * cos[d] - second * sin[d], second * cos[d] + first * sin[d]
         for head in range(kv_heads):
             for d in range(head_size):
-                cache[1, page, place, head, d] = source[token, heads + kv_heads + head, d]
+                cache[1, page, place, head, d] = own[heads + kv_heads + head, d]
     return queries
 
 
-def rope_and_store(qkv: torch.Tensor, rotation: torch.Tensor, cache: torch.Tensor, batch: PagedBatch) -> torch.Tensor:
-    tensors = (qkv, rotation, cache, batch.positions, batch.slots)
-    return torch.from_numpy(_rope_and_store(*(tensor.numpy() for tensor in tensors)))
+def rope_and_store(
+    qkv: torch.Tensor,
+    qk_norm: Norm | None,
+    cache: torch.Tensor,
+    batch: PagedBatch,
+    rotation: torch.Tensor,
+    rotation_rows: torch.Tensor,
+) -> torch.Tensor:
+    norm = qk_norm or _NO_NORM
+    tensors = (qkv, norm.weight, cache, batch.slots, rotation, rotation_rows)
+    return torch.from_numpy(_rope_and_store(*(tensor.numpy() for tensor in tensors), norm.eps))

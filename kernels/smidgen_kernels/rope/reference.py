@@ -1,14 +1,30 @@
 import torch
 
+from smidgen_kernels.norm.reference import Norm, normalize
 from smidgen_kernels.paging import PagedBatch
 
 
-def rope_and_store(qkv: torch.Tensor, rotation: torch.Tensor, cache: torch.Tensor, batch: PagedBatch) -> torch.Tensor:
-    """The rotated queries, [tokens, heads, head size]. `rotation` is [positions, 2 (cos, sin), head size / 2]."""
+def rope_and_store(
+    qkv: torch.Tensor,
+    qk_norm: Norm | None,
+    cache: torch.Tensor,
+    batch: PagedBatch,
+    rotation: torch.Tensor,
+    rotation_rows: torch.Tensor,
+) -> torch.Tensor:
+    """The rotated queries, [tokens, heads, head size].
+
+    `rotation` is [rows, 2 (cos, sin), pairs]. It turns the first 2 * pairs values of a head, which may be none.
+    `qk_norm` is an RMSNorm of each head, with a weight of [2 (queries, keys), head size].
+    """
     kv_heads, head_size = cache.shape[3:]
-    heads = qkv.unflatten(1, (-1, head_size))
-    cos, sin = rotation[batch.positions].split(1, 1)
-    first, second = heads[:, :-kv_heads].chunk(2, -1)
-    rotated = torch.cat((first * cos - second * sin, second * cos + first * sin), -1).to(qkv.dtype)
+    heads, pairs = qkv.unflatten(1, (-1, head_size)), rotation.shape[2]
+    turning = heads[:, :-kv_heads]
+    if qk_norm:
+        is_key = torch.arange(turning.shape[1], device=qkv.device) >= turning.shape[1] - kv_heads
+        turning = normalize(turning, Norm(qk_norm.weight[is_key.long()], qk_norm.eps))
+    cos, sin = rotation[rotation_rows].split(1, 1)
+    first, second, rest = turning.float().split((pairs, pairs, head_size - 2 * pairs), -1)
+    rotated = torch.cat((first * cos - second * sin, second * cos + first * sin, rest), -1).to(qkv.dtype)
     cache.flatten(1, 2)[:, batch.slots] = torch.stack((rotated[:, -kv_heads:], heads[:, -kv_heads:]))
     return rotated[:, :-kv_heads].contiguous()

@@ -3,6 +3,7 @@ import triton
 import triton.language as tl
 
 from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div, power_of_two
+from smidgen_kernels.norm.reference import Norm
 from smidgen_kernels.paging import PagedBatch
 
 HEADS_PER_PROGRAM = 16
@@ -11,7 +12,9 @@ HEADS_PER_PROGRAM = 16
 @triton.jit(do_not_specialize=["heads", "kv_heads", "table_width"])
 def _rope_and_store(
     QKV: tl.tensor,
+    NORMS: tl.tensor,
     ROTATION: tl.tensor,
+    ROTATION_ROWS: tl.tensor,
     QUERIES: tl.tensor,
     KEYS: tl.tensor,
     VALUES: tl.tensor,
@@ -21,7 +24,9 @@ def _rope_and_store(
     heads: tl.tensor,
     kv_heads: tl.tensor,
     table_width: tl.tensor,
+    eps: tl.tensor,
     HEAD_SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -32,35 +37,54 @@ def _rope_and_store(
     head, d = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None], tl.arange(0, BLOCK_D)[None, :]
     position = tl.load(POSITIONS + token)
     page = tl.load(PAGE_TABLE + tl.load(ROWS + token) * table_width + position // PAGE_SIZE)
-    cos = tl.load(ROTATION + position * HEAD_SIZE + d, d < HALF)
-    sin = tl.load(ROTATION + position * HEAD_SIZE + HALF + d, d < HALF)
+    low, high = d, d + HALF
+    if PAIRS > 0:
+        angles = ROTATION + tl.load(ROTATION_ROWS + token) * 2 * PAIRS + d
+        cos, sin = tl.load(angles, d < PAIRS, 1.0), tl.load(angles + PAIRS, d < PAIRS, 0.0)
+        if PAIRS < HALF:  # the values that do not turn are paired too, and turn by nothing
+            low, high = tl.where(d < PAIRS, d, d + PAIRS), tl.where(d < PAIRS, d + PAIRS, high)
+    is_query, is_value = head < heads, head >= heads + kv_heads
+    if NORMS is not None:
+        norm = NORMS + tl.where(is_query, 0, 1) * HEAD_SIZE
+        low_weight, high_weight = tl.load(norm + low, d < HALF), tl.load(norm + high, d < HALF)
     await_inputs(CHAINED)
 
-    is_query, is_value = head < heads, head >= heads + kv_heads
     live = (head < heads + 2 * kv_heads) & (d < HALF)
-    source = QKV + (token * (heads + 2 * kv_heads) + head) * HEAD_SIZE + d
-    first, second = tl.load(source, live), tl.load(source + HALF, live)
-    rotated_first, rotated_second = first * cos - second * sin, second * cos + first * sin
+    source = QKV + (token * (heads + 2 * kv_heads) + head) * HEAD_SIZE
+    given_first, given_second = tl.load(source + low, live, 0.0), tl.load(source + high, live, 0.0)
+    first, second = given_first.to(tl.float32), given_second.to(tl.float32)
+    if NORMS is not None:
+        scale = tl.rsqrt(tl.sum(first * first + second * second, 1) / HEAD_SIZE + eps)[:, None]
+        first, second = first * scale * low_weight, second * scale * high_weight
+    if PAIRS > 0:
+        first, second = first * cos - second * sin, second * cos + first * sin
 
-    query = QUERIES + (token * heads + head) * HEAD_SIZE + d
-    tl.store(query, rotated_first, live & is_query)
-    tl.store(query + HALF, rotated_second, live & is_query)
-    key = ((page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE) * kv_heads + head - heads) * HEAD_SIZE + d
-    tl.store(KEYS + key, rotated_first, live & ~is_query & ~is_value)
-    tl.store(KEYS + key + HALF, rotated_second, live & ~is_query & ~is_value)
-    tl.store(VALUES + key - kv_heads * HEAD_SIZE, first, live & is_value)
-    tl.store(VALUES + key - kv_heads * HEAD_SIZE + HALF, second, live & is_value)
+    query = QUERIES + (token * heads + head) * HEAD_SIZE
+    tl.store(query + low, first, live & is_query)
+    tl.store(query + high, second, live & is_query)
+    key = ((page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE) * kv_heads + head - heads) * HEAD_SIZE
+    tl.store(KEYS + key + low, first, live & ~is_query & ~is_value)
+    tl.store(KEYS + key + high, second, live & ~is_query & ~is_value)
+    tl.store(VALUES + key - kv_heads * HEAD_SIZE + low, given_first, live & is_value)
+    tl.store(VALUES + key - kv_heads * HEAD_SIZE + high, given_second, live & is_value)
 
 
 def rope_and_store(
-    qkv: torch.Tensor, rotation: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, gpu: Gpu
+    qkv: torch.Tensor,
+    qk_norm: Norm | None,
+    cache: torch.Tensor,
+    batch: PagedBatch,
+    rotation: torch.Tensor,
+    rotation_rows: torch.Tensor,
+    gpu: Gpu,
 ) -> torch.Tensor:
     kv_heads, head_size = cache.shape[3:]
-    all_heads = qkv.shape[1] // head_size
+    all_heads, pairs = qkv.shape[1] // head_size, rotation.shape[2]
+    norms, eps = (qk_norm.weight, qk_norm.eps) if qk_norm else (None, 0.0)
     queries = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, head_size)
     _rope_and_store[len(qkv), ceil_div(all_heads, HEADS_PER_PROGRAM)](
-        qkv, rotation, queries, *cache.unbind(), batch.positions, batch.rows, batch.page_table,
-        queries.shape[1], kv_heads, batch.page_table.shape[1],
-        head_size, batch.page_size, HEADS_PER_PROGRAM, power_of_two(head_size // 2), **gpu.chaining,
+        qkv, norms, rotation if pairs else None, rotation_rows, queries, *cache.unbind(),
+        batch.positions, batch.rows, batch.page_table, queries.shape[1], kv_heads, batch.page_table.shape[1], eps,
+        head_size, pairs, batch.page_size, HEADS_PER_PROGRAM, power_of_two(head_size // 2), **gpu.chaining,
     )  # fmt: skip
     return queries

@@ -1,0 +1,57 @@
+"""From a model's config.json, in either of transformers' styles, to its spec."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from smidgen.checkpoint.json_fields import parse_json
+from smidgen.errors import CheckpointError
+from smidgen.model.families import FAMILIES
+from smidgen.model.spec import ModelSpec
+from smidgen.model_files import read_json
+
+log = logging.getLogger(__name__)
+
+# For these, null says "none", which need not be the family's default. Any other null is as good as no key.
+MEANINGFUL_NULLS = ("sliding_window", "num_key_value_heads", "attn_logit_softcapping", "final_logit_softcapping")
+ARCHITECTURES = {name.lower() for family in FAMILIES.values() for name in family.architecture}
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    source = folder / "config.json"
+    config = read_json(source)
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        found = "missing" if model_type is None else repr(model_type)
+        named = f" ({config['architectures']})" if config.get("architectures") else ""
+        raise CheckpointError(f"{source}: model_type is {found}{named}; supported: {', '.join(FAMILIES)}")
+    stated = config.get("architectures") or []
+    for name in stated if isinstance(stated, list) else [stated]:
+        if str(name).lower() not in ARCHITECTURES:
+            raise CheckpointError(
+                f"{source}: architectures has {name}, which is not supported. Of model_type {model_type}, only "
+                f"the causal language model is served: {FAMILIES[model_type].architecture[0]}"
+            )
+    keys = _text_keys(config, source) if model_type == "gemma3" else config
+    keys = {key: value for key, value in keys.items() if value is not None or key in MEANINGFUL_NULLS}
+    family = parse_json(FAMILIES[model_type], keys, source)
+    try:
+        spec = family.spec()
+    except (ValueError, CheckpointError) as error:
+        raise CheckpointError(f"{source}: {error}") from None
+    if "AutoModelForCausalLM" in str(config.get("auto_map")):
+        log.warning(
+            "%s names code of its own in auto_map, which is never run. The model is served as a plain %s, and "
+            "will answer wrongly if that code changes it.",
+            source,
+            model_type,
+        )
+    return spec
+
+
+def _text_keys(config: dict[str, Any], source: Path) -> dict[str, Any]:
+    """The keys of a multimodal model's language half."""
+    if not isinstance(config.get("text_config"), dict):
+        raise CheckpointError(f"{source}: text_config must be a JSON object")
+    outer = ("dtype", "torch_dtype", "tie_word_embeddings")
+    return config["text_config"] | {key: config[key] for key in outer if config.get(key) is not None}

@@ -1,0 +1,84 @@
+"""A dense random model of each family, with awkward sizes, made and saved by transformers."""
+
+import copy
+import json
+
+import torch
+
+from support.models import write_byte_tokenizer
+
+COMMON = {"vocab_size": 301, "initializer_range": 0.06, "pad_token_id": 253, "bos_token_id": 254, "eos_token_id": 255}
+SIZES = {"hidden_size": 180, "num_attention_heads": 9, "num_hidden_layers": 2, "max_position_embeddings": 512}
+GQA = SIZES | {"num_key_value_heads": 3, "intermediate_size": 203, "rope_theta": 5000.0}
+BIGCODE = {"model_type": "gpt_bigcode", "n_embd": 140, "n_head": 7, "n_layer": 2, "n_positions": 130}
+FALCON = SIZES | {"model_type": "falcon", "ffn_hidden_size": 203}
+GEMMA = GQA | {"head_dim": 96, "query_pre_attn_scalar": 70, "sliding_window": 11}
+SHORT_CONTEXT = 40
+
+
+def longrope(name, pairs):
+    factors = {
+        "short_factor": [1 + pair / 20 for pair in range(pairs)],
+        "long_factor": [2.0 + pair for pair in range(pairs)],
+    }
+    return {"original_max_position_embeddings": SHORT_CONTEXT, "rope_scaling": {"type": name, **factors}}
+
+
+# As transformers 4 wrote them. Saving the model gives the style of transformers 5.
+CONFIGS = {
+    "mistral": GQA | {"model_type": "mistral", "sliding_window": 11},
+    "mistral-alternating": GQA
+    | {"model_type": "ministral", "head_dim": 20, "sliding_window": 11}
+    | {"layer_types": ["full_attention", "sliding_attention"]},
+    "mixtral": GQA | {"model_type": "mixtral", "num_local_experts": 5, "sliding_window": 33},
+    "bigcode": BIGCODE,
+    "bigcode-multi-head": BIGCODE
+    | {"multi_query": False, "scale_attn_weights": False, "n_inner": 203, "initializer_range": 0.04},
+    "starcoder2": GQA | {"model_type": "starcoder2", "sliding_window": 11},
+    "falcon-7b": FALCON,
+    "falcon-40b": FALCON | {"new_decoder_architecture": True, "num_kv_heads": 3},
+    "falcon-one-norm": FALCON | {"new_decoder_architecture": True, "num_kv_heads": 3, "num_ln_in_parallel_attn": 1},
+    "falcon-sequential": FALCON | {"parallel_attn": False, "multi_query": False, "bias": True},
+    "qwen2": GQA | {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1},
+    "qwen3": GQA
+    | {"model_type": "qwen3", "head_dim": 96, "sliding_window": 11, "tie_word_embeddings": True}
+    | {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
+    "qwen3-moe": GQA
+    | {"model_type": "qwen3_moe", "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 75}
+    | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]},
+    "qwen3-moe-normalized": GQA
+    | {"model_type": "qwen3_moe", "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 75}
+    | {"norm_topk_prob": True, "attention_bias": True},
+    "phi3": GQA | {"model_type": "phi3", "sliding_window": 11} | longrope("su", 10),
+    "phi4-mini": GQA | {"model_type": "phi3", "partial_rotary_factor": 0.6} | longrope("longrope", 6),
+    "gemma2": GEMMA | {"model_type": "gemma2", "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3": GEMMA
+    | {"model_type": "gemma3_text", "sliding_window_pattern": 2, "rope_local_base_freq": 300.0}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+}
+
+
+def config_of(keys):
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(**copy.deepcopy(keys))
+
+
+def write_config(folder, keys):
+    (folder / "config.json").write_text(json.dumps(keys))
+
+
+def write_model(folder, keys, **saving):
+    """Returns transformers' model, with the attention that implements soft-capping."""
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(
+        config_of(COMMON | keys), attn_implementation="eager", experts_implementation="eager"
+    )
+    for parameter in model.eval().requires_grad_(False).parameters():
+        if parameter.dim() == 1:  # norms and biases start out all alike
+            parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, **saving)
+    write_byte_tokenizer(folder)
+    return model
