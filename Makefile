@@ -2,15 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 # One thread for each test process: the processes already fill the cores.
-PYTEST = OMP_NUM_THREADS=1 pytest -n auto --maxprocesses 8 --dist loadfile
+PARALLEL = -n auto --maxprocesses 8 --dist loadfile
+PYTEST = OMP_NUM_THREADS=1 pytest $(PARALLEL)
+# The quantize extra needs an older transformers, so it has an environment of its own, laid over the main one.
+EXTRA = $(VENV)/quantize
 
-.PHONY: run test quick lint
+.PHONY: run test test-quantize test-quantize-long quick lint
 
 run: $(VENV)/.installed
 	examples/run.sh
 
 test: $(VENV)/.installed
-	$(PYTEST)
+	$(PYTEST) --ignore tests/quantize
+	$(MAKE) --no-print-directory test-quantize
+
+test-quantize: $(EXTRA)/.installed
+	OMP_NUM_THREADS=1 $(EXTRA)/bin/python -m pytest $(PARALLEL) tests/quantize
+
+test-quantize-long: $(EXTRA)/.installed
+	SMIDGEN_TEST_LONG=1 $(EXTRA)/bin/python -m pytest -s tests/quantize/test_families.py tests/quantize/test_smollm2.py
 
 quick: $(VENV)/.installed
 	$(PYTEST) -m "not slow" tests/core tests/test_config.py
@@ -25,4 +35,12 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Smidgen needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+SITE_PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+$(EXTRA)/.installed: $(VENV)/.installed
+	$(VENV)/bin/python -m venv --clear --without-pip $(EXTRA)
+	$(VENV)/bin/python $(SITE_PACKAGES) > "$$($(EXTRA)/bin/python $(SITE_PACKAGES))/main-environment.pth"
+	$(EXTRA)/bin/python -m pip install --quiet --no-compile -c constraints.txt -e '.[quantize]'
 	touch $@

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from smidgen.commands import bench, serve
+from smidgen.commands import bench, quantize, serve
 from smidgen.errors import SmidgenError
 from smidgen.logs import show_logs
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="smidgen", description="Serve quantized language models.")
     parser.add_argument("--version", action="version", version=f"smidgen {metadata.version('smidgen')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (serve, bench):
+    for command in (serve, quantize, bench):
         command.add_parser(subparsers)
     args = parser.parse_args(argv)
     show_logs()

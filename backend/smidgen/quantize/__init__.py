@@ -1,0 +1,1 @@
+"""`smidgen quantize`: makes a quantized checkpoint with llmcompressor, and measures it in our engine."""

@@ -1,0 +1,140 @@
+"""Text as samples of token ids: from the user's files, or as openings for the model to continue."""
+
+import json
+import logging
+import random
+import reprlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from transformers import AutoTokenizer
+
+from smidgen.engine.tokenizer import Tokenizer
+from smidgen.errors import ConfigError
+from smidgen.quantize.job import Sample
+
+log = logging.getLogger(__name__)
+
+MOST_EVALUATION_SAMPLES = 32
+FEWEST_CALIBRATION_SAMPLES = 8  # unless fewer are asked for
+READ_AHEAD = 8  # samples are spread over at most this many times their own length, from the file's start
+PIECE_CHARACTERS = 2**16
+
+
+class Texts:
+    """Makes samples of at most `length` tokens for one model."""
+
+    def __init__(self, folder: Path, length: int) -> None:
+        self.length = length
+        served = Tokenizer(folder)  # explains a damaged tokenizer, and knows whether the model expects BOS
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        self._special_ids = served.special_ids
+        bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
+        self._bos = [bos] if served.encode("a")[:1] == [bos] else []
+        self._eos = [] if eos is None else [eos]
+
+    def calibration(self, path: Path, count: int, hold_out: bool) -> tuple[list[Sample], list[Sample]]:
+        """Up to `count` samples to calibrate on and, if asked for, others from after them to evaluate on."""
+        samples = self._read(path, count + MOST_EVALUATION_SAMPLES)
+        held = min(max(len(samples) // 10, len(samples) - count, 1), MOST_EVALUATION_SAMPLES) if hold_out else 0
+        needed = min(count, FEWEST_CALIBRATION_SAMPLES) + hold_out
+        if len(samples) < needed or len(samples[needed - 1]) < self.length:
+            tokens = sum(map(len, samples))
+            raise ConfigError(f"{path} is too short: it has {tokens:,} tokens, and {needed * self.length:,} are needed")
+        chosen = _spread(samples[: len(samples) - held], count)
+        if len(chosen) < count:
+            log.warning("%s gives only %d samples of the %d that are wanted.", path, len(chosen), count)
+        return chosen, samples[len(samples) - held :]
+
+    def evaluation(self, path: Path) -> list[Sample]:
+        if not (samples := self._read(path, MOST_EVALUATION_SAMPLES)):
+            raise ConfigError(f"{path} is too short: a perplexity needs two tokens")
+        return _spread(samples, MOST_EVALUATION_SAMPLES)
+
+    def openings(self, count: int) -> list[Sample]:
+        """Seeded starts for varied text: a random token or, every other time for a chat model, a user's turn."""
+        ordinary = sorted(set(self._tokenizer.get_vocab().values()) - self._special_ids)
+        starts = [[*self._bos, token] for token in random.Random(0).choices(ordinary, k=count)]
+        turn = self._start_of_turn()
+        return [turn if index % 2 and 0 < len(turn) < self.length // 2 else start for index, start in enumerate(starts)]
+
+    def _start_of_turn(self) -> Sample:
+        marker = "<the user's words>"
+        try:
+            before, found, _ = self._chat([{"role": "user", "content": marker}]).partition(marker)
+        except ValueError:
+            return []
+        return self._bos + self._encode(before) if found else []
+
+    def _read(self, path: Path, count: int) -> list[Sample]:
+        """The file's tokens cut into samples, of which the last may be short."""
+        ids: list[int] = []
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                for piece in self._pieces(path, file):
+                    ids += piece
+                    if len(ids) >= READ_AHEAD * count * self.length:
+                        break
+        except OSError as error:
+            raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        except UnicodeDecodeError as error:
+            raise ConfigError(f"{path} is not UTF-8 text: {error.reason}") from None
+        if not ids:
+            raise ConfigError(f"{path} has no text")
+        room = self.length - len(self._bos)
+        samples = (self._bos + ids[start : start + room] for start in range(0, len(ids), room))
+        return [sample for sample in samples if len(sample) > 1]
+
+    def _pieces(self, path: Path, file: TextIO) -> Iterator[list[int]]:
+        line = file.readline(PIECE_CHARACTERS)
+        if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or line.startswith('{"'):
+            number = 1
+            line += "" if line.endswith("\n") else file.readline()
+            while line:
+                try:
+                    if line.strip() and (text := self._record_text(line)).strip():
+                        yield self._encode(text) + self._eos
+                except ValueError as error:
+                    raise ConfigError(f"{path}, line {number}: {error}") from None
+                number, line = number + 1, file.readline()
+        else:
+            while piece := line + file.read(PIECE_CHARACTERS) + file.readline(PIECE_CHARACTERS):
+                if "\0" in piece:
+                    raise ConfigError(f"{path} is not UTF-8 text: it has NUL bytes")
+                if piece.strip():
+                    yield self._encode(piece)
+                line = ""
+
+    def _record_text(self, line: str) -> str:
+        try:
+            record = json.loads(line)
+        except json.JSONDecodeError as error:
+            raise ValueError(f"not a whole JSON object ({error.msg}); the file must have one on each line") from None
+        match record:
+            case {"messages": [_, *_] as messages} if all(isinstance(m, dict) and "role" in m for m in messages):
+                return self._chat(messages)
+            case {"text": str(text)}:
+                return text
+        raise ValueError(
+            f'expected "text" (a string) or "messages" (a list of role and content), not {reprlib.repr(record)}'
+        )
+
+    def _chat(self, messages: list[Any]) -> str:
+        if not self._tokenizer.chat_template:
+            raise ValueError('"messages" need a chat template, and the model has none; use "text"')
+        try:
+            return self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"the model's chat template refuses the messages: {error}") from None
+
+    def _encode(self, text: str) -> list[int]:
+        """Without BOS, which each sample gets once."""
+        text.encode()  # JSON may hold half a surrogate pair; this raises a ValueError that says so
+        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return ids[len(self._bos) :] if ids[:1] == self._bos else ids
+
+
+def _spread(samples: list[Sample], count: int) -> list[Sample]:
+    count = min(count, len(samples))
+    return [samples[index * len(samples) // count] for index in range(count)]
