@@ -1,6 +1,5 @@
 """A checkpoint or setting that we cannot serve truly is refused, with its cause."""
 
-import json
 import shutil
 
 import pytest
@@ -9,7 +8,15 @@ from safetensors.torch import load_file
 
 from smidgen.errors import CheckpointError, ConfigError, EngineError
 from support.core import Core
-from support.models import edit_config, edit_tensors, write_gptq_llama, write_llama
+from support.models import (
+    copy_committed,
+    edit_config,
+    edit_settings,
+    edit_tensors,
+    read_square,
+    write_gptq_llama,
+    write_llama,
+)
 
 Q = "model.layers.0.self_attn.q_proj"
 
@@ -26,11 +33,6 @@ def gptq(gptq_original, tmp_path):
     return shutil.copytree(gptq_original, tmp_path / "model")
 
 
-def edit_settings(folder, **changes):
-    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
-    edit_config(folder, quantization_config=settings | changes)
-
-
 @pytest.mark.parametrize(
     ("name", "change", "cause"),
     [
@@ -41,8 +43,10 @@ def edit_settings(folder, **changes):
         ("model.norm.weight", lambda tensor: tensor * torch.nan, "holds NaN"),
         (f"{Q}.scales", lambda tensor: tensor * torch.inf, "scales holds NaN or infinity"),
         (f"{Q}.scales", lambda tensor: tensor[:1], r"qzeros has shape \[2, 32\]; expected \[1, 32\]"),
-        (f"{Q}.qweight", lambda tensor: tensor[:24], "3 bits a weight"),
+        (f"{Q}.qweight", lambda tensor: tensor[:20], "2.5 bits a weight"),
         (f"{Q}.g_idx", lambda tensor: tensor + 1, "names groups 1 to 2; the scales have 0 to 1"),
+        (f"{Q}.qweight", lambda tensor: None, r"qweight is missing \(beside it: g_idx, qzeros, scales\)"),
+        (f"{Q}.g_idx", lambda tensor: tensor * 0, "g_idx is all 0, and desc_act"),
         (f"{Q}.g_idx", lambda tensor: None, "g_idx is missing, and desc_act"),
     ],
 )
@@ -55,8 +59,8 @@ def test_a_wrong_tensor(gptq, name, change, cause):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "model_type is 'gpt2': Input should be 'llama'"),
-        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
+        ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_hidden_layers": 1}, r"model.layers.1.input_layernorm.weight has no place"),
         ({"num_key_value_heads": 3}, r"num_key_value_heads \(3\) must divide"),
@@ -77,10 +81,12 @@ def test_a_wrong_architecture(gptq, changes, cause):
     ("changes", "cause"),
     [
         ({"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
+        ({"rotation": "hadamard"}, "rotation is 'hadamard'"),
+        ({"dynamic": {"+:(": {}}}, "is not a regular expression"),
         ({"meta": None}, "AutoGPTQ overwrites those beside a zero point of 0"),
     ],
 )
-def test_zero_points_are_never_misread(gptq, changes, cause):
+def test_wrong_gptq_settings(gptq, changes, cause):
     edit_settings(gptq, **changes)
     with pytest.raises(CheckpointError, match=cause):
         Core(gptq)
@@ -114,8 +120,114 @@ def test_damaged_files(gptq):
         Core(gptq)
 
 
-def test_a_missing_shard(tmp_path):
+@pytest.mark.parametrize("name", ["config.json", "quantize_config.json", "model.safetensors.index.json"])
+def test_a_git_lfs_pointer_in_place_of_json(gptq, name):
+    if "index" in name:
+        (gptq / "model.safetensors").unlink()
+    (gptq / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(CheckpointError, match=f"{name} is a Git LFS pointer"):
+        Core(gptq)
+
+
+def with_first(tensor, value):
+    as_bytes = tensor.view(torch.uint8).clone()
+    as_bytes.view(-1)[0] = value
+    return as_bytes.view(tensor.dtype)
+
+
+AWQ, INT8, NF4, BLOCK = "awq-qwen2-g64", "bnb-llama-int8", "bnb-llama-nf4-dq", "fp8-qwen3-block"
+W4A16, STATIC, NVFP4 = "ct-llama-w4a16-asym-actorder", "ct-llama3-fp8-static", "ct-llama-nvfp4a16"
+SQUARE = {BLOCK: "model.layers.0.mlp.down_proj"}  # where q_proj is not
+STATE = "weight.quant_state.bitsandbytes__nf4"
+
+
+@pytest.mark.parametrize(
+    ("model", "part", "change", "cause"),
+    [
+        (AWQ, "qweight", lambda tensor: tensor.T.contiguous(), r"qweight has shape \[32, 256\]"),
+        (AWQ, "scales", lambda tensor: tensor[:2], r"qzeros has shape \[4, 32\]; expected \[2, 32\]"),
+        (BLOCK, "weight", lambda tensor: with_first(tensor, 0x7F), "weight holds NaN"),
+        (BLOCK, "weight", lambda tensor: with_first(tensor, 0xFF), "weight holds NaN"),
+        (BLOCK, "weight", lambda tensor: tensor.view(torch.float8_e5m2), "weight is torch.float8_e5m2"),
+        (BLOCK, "weight_scale_inv", lambda tensor: tensor[:1], r"has shape \[1, 2\]; expected \[2, 2\]"),
+        (STATIC, "weight", lambda tensor: tensor.bfloat16(), "save_compressed=True"),
+        (STATIC, "weight_scale", lambda tensor: tensor.repeat(3), r"weight_scale has shape \[3\]"),
+        (STATIC, "input_scale", lambda tensor: tensor.repeat(3), r"input_scale has shape \[3\]"),
+        (W4A16, "weight_shape", lambda tensor: tensor + 1, r"is \[257, 257\]; expected \[256, 256\]"),
+        (W4A16, "weight_g_idx", lambda tensor: tensor - 1, "names groups -1 to 6"),
+        (NVFP4, "weight_global_scale", lambda tensor: tensor * 0, "must be above 0"),
+        ("ct-llama-mxfp4a16-tf5", "weight_scale", lambda tensor: with_first(tensor, 0xFF), "holds NaN"),
+        (INT8, "weight_format", lambda tensor: tensor + 2, r"is 2 \(col_turing\)"),
+        (NF4, "weight", lambda tensor: tensor[:-1], "has 32767 bytes; expected 32768"),
+        (NF4, STATE, lambda tensor: tensor[:-5], "does not hold JSON"),
+    ],
+)
+def test_a_wrong_tensor_of_another_format(tmp_path, model, part, change, cause):
+    folder, name = copy_committed(model, tmp_path), f"{SQUARE.get(model, Q)}.{part}"
+    edit_tensors(folder, {name: change(load_file(folder / "model.safetensors")[name].clone())})
+    with pytest.raises(CheckpointError, match=cause):
+        read_square(folder, SQUARE.get(model, Q))
+
+
+@pytest.mark.parametrize("model", [AWQ, INT8, NF4, BLOCK, W4A16, STATIC, NVFP4, "quirk-gptqmodel4-3b"])
+def test_no_tensor_of_a_module_may_be_missing(tmp_path, model):
+    folder, module = copy_committed(model, tmp_path), SQUARE.get(model, Q)
+    parts = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items() if module in name}
+    for name in parts.keys() - {f"{module}.{optional}" for optional in ("bias", "weight_shape", "weight_format")}:
+        edit_tensors(folder, parts | {name: None})
+        with pytest.raises(CheckpointError, match=f"{name} is missing"):
+            read_square(folder, SQUARE.get(model, Q))
+
+
+def only_group(**weights):
+    return {"config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
+
+
+@pytest.mark.parametrize(
+    ("model", "changes", "cause"),
+    [
+        (AWQ, {"quant_method": "hqq"}, "quant_method is 'hqq'; the formats that are served: gptq, awq"),
+        (AWQ, {"quant_method": "gptq"}, "describes gptq weights, but the tensors are awq"),
+        ("quirk-gptqmodel4-3b", {"quant_method": "awq", "checkpoint_format": None}, "but the tensors are gptq"),
+        (AWQ, {"version": "Marlin"}, "version is 'marlin'"),
+        (AWQ, {"version": "gemv_fast"}, "version is 'gemv_fast'"),
+        (AWQ, {"backend": "llm-awq"}, "backend is 'llm-awq'"),
+        (BLOCK, {"fmt": "e5m2"}, "fmt is 'e5m2'"),
+        (BLOCK, {"activation_scheme": "static"}, "input_scale is missing"),
+        (BLOCK, {"quant_method": "bitsandbytes"}, "describes bitsandbytes weights, but no tensor is stored that way"),
+        (W4A16, {"format": "marlin-24"}, "format is 'marlin-24'"),
+        (W4A16, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config.format is 'sparse-24-bitmask'"),
+        (W4A16, {"transform_config": {"config_groups": {"u": {}}}}, "transform_config: it changes what"),
+        (W4A16, only_group(type="codebook"), "type is 'codebook'"),
+        (W4A16, only_group(type="float", num_bits=6), "num_bits is 6"),
+        (W4A16, only_group(strategy="group"), "strategy group needs group_size"),
+        (W4A16, only_group(num_bits=4, group_size=64), r"weight_scale has shape \[256, 8\]; expected \[256, 4\]"),
+    ],
+)
+def test_wrong_settings_of_another_format(tmp_path, model, changes, cause):
+    edit_settings(folder := copy_committed(model, tmp_path), **changes)
+    with pytest.raises(CheckpointError, match=cause):
+        read_square(folder, SQUARE.get(model, Q))
+
+
+def test_fp8_weights_without_settings(tmp_path):
+    edit_config(folder := copy_committed(BLOCK, tmp_path), quantization_config=None)
+    with pytest.raises(CheckpointError, match=r"is torch\.float8_e4m3fn; .*beside it: weight_scale_inv"):
+        Core(folder)
+
+
+@pytest.mark.parametrize("name", [f"{Q}.bias_scale", f"{Q}.weight", "model.layers.0.self_attn.c_attn.bias"])
+def test_an_extra_tensor(gptq, name):
+    edit_tensors(gptq, {name: torch.ones(256)})
+    with pytest.raises(CheckpointError, match=f"{name} has no place"):
+        Core(gptq)
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_missing_shard(tmp_path, has_index):
     write_llama(tmp_path, max_shard_size="500KB")
+    if not has_index:
+        (tmp_path / "model.safetensors.index.json").unlink()
     next(tmp_path.glob("model-00002-*")).unlink()
     with pytest.raises(CheckpointError, match=r"model-00002-.* is missing"):
         Core(tmp_path)
@@ -139,7 +251,7 @@ def test_a_config_that_does_not_fit_the_model(gptq_original, config, cause):
 
 
 def test_gptq_is_not_applied_to_a_dense_model(tiny_llama):
-    with pytest.raises(ConfigError, match="is unquantized; allowed for it: auto, int8, int4"):
+    with pytest.raises(ConfigError, match="is unquantized; allowed for it: auto, fp8, int8, int4, nf4"):
         Core(tiny_llama, quantization="gptq")
 
 

@@ -1,71 +1,89 @@
 """Checkpoints from the real quantizers, against transformers on the weights as those tools dequantize them."""
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
-from smidgen.errors import CheckpointError
+from smidgen.checkpoint import Checkpoint
+from smidgen.weights import DenseWeight
 from support.core import Core
-from support.models import LIMITS, TOOL_WRITTEN, relative_error
+from support.models import COMMITTED, LIMITS, TOOL_WRITTEN, relative_error, tool_written_models
 
-pytestmark = pytest.mark.skipif(
-    not TOOL_WRITTEN.is_dir(), reason="no tool-written checkpoints: name their folder in SMIDGEN_TEST_CHECKPOINTS"
-)
-
-SERVED = [
-    "autogptq-llama-4b-g128-legacy",
-    "gptq-llama-4b-g128",
-    "gptq-llama-4b-g32-actorder-asym",
-    "gptq-llama-4b-g64-v2",
-    "gptq-llama-4b-gneg1",
-    "gptq-llama-8b-g128",
-    "gptq-llama-dynamic-tf5",
-]
+MODELS = tool_written_models()
+FP8_MODELS = sorted(name for name in MODELS if "fp8" in name)
+LIMIT_WITHOUT_LOGITS_ACT = 0.07
 
 
-@pytest.mark.parametrize("name", SERVED)
-def test_float32_on_the_cpu(name):
-    expected, core = load_file(TOOL_WRITTEN / name / "expected.safetensors"), Core(TOOL_WRITTEN / name)
+def test_the_larger_set_is_whole():
+    if not TOOL_WRITTEN.is_dir():
+        pytest.skip("only the committed checkpoints ran: name a folder of more in SMIDGEN_TEST_CHECKPOINTS")
+    folders = [path.parent for path in TOOL_WRITTEN.glob("*/expected.safetensors")]
+    assert {folder.name for folder in folders if not folder.name.startswith("lora-")} <= MODELS.keys()
+
+
+@pytest.mark.parametrize("name", sorted(MODELS))
+def test_float32_on_the_cpu(name, caplog):
+    expected, core = load_file(MODELS[name] / "expected.safetensors"), Core(MODELS[name])
     prompt = expected["input_ids"].tolist()
-    assert (core.ready.kernels["int_matmul"], core.ready.fallbacks) == ("numba", [])
+    assert core.ready.fallbacks == []
+    assert {kernel for operation, kernel in core.ready.kernels.items() if "matmul" in operation} == {"numba"}
     assert relative_error(core.prompt_logits(prompt), expected["logits"]) < LIMITS["float32"]
     assert core.generate(prompt, max_tokens=16).tokens == expected["greedy"].tolist()
+    assert not [line for line in caplog.records if "checkpoint" in line.name and line.levelname == "WARNING"]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_half_precision_on_the_cpu(dtype, caplog):
-    folder = TOOL_WRITTEN / "gptq-llama-4b-g32-actorder-asym"
-    expected = load_file(folder / "expected.safetensors")
-    logits = Core(folder, dtype=dtype).prompt_logits(expected["input_ids"].tolist())
+@pytest.mark.parametrize("name", ["ct-llama-w4a16-asym-actorder", "ct-llama-nvfp4a16"])
+def test_half_precision_on_the_cpu(name, dtype, caplog):
+    expected = load_file(MODELS[name] / "expected.safetensors")
+    logits = Core(MODELS[name], dtype=dtype).prompt_logits(expected["input_ids"].tolist())
     assert relative_error(logits, expected["logits"]) < LIMITS[dtype]
     assert "compute in float32 only" in caplog.text
 
 
+def run_on_fast_kernels(name, dtype, **config):
+    """Returns the error, and the operations that were used."""
+    expected, core = load_file(MODELS[name] / "expected.safetensors"), Core(MODELS[name], "cuda", dtype=dtype, **config)
+    assert core.ready.fallbacks == []
+    kernels = {kernel for operation, kernel in core.ready.kernels.items() if operation != "dense_matmul"}
+    assert kernels <= {"triton", "gluon", "cublas"}
+    error = relative_error(core.prompt_logits(expected["input_ids"].tolist()), expected["logits"])
+    print(f"{name} {dtype} {config}: relative error {error:.2g}")
+    return error, core.ready.kernels
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("name", SERVED)
-def test_on_the_triton_kernels(name, dtype):
-    expected = load_file(TOOL_WRITTEN / name / "expected.safetensors")
-    core = Core(TOOL_WRITTEN / name, "cuda", dtype=dtype)
-    assert core.ready.fallbacks == []
-    assert {kernel for operation, kernel in core.ready.kernels.items() if operation != "dense_matmul"} <= {
-        "triton",
-        "gluon",
-    }
-    error = relative_error(core.prompt_logits(expected["input_ids"].tolist()), expected["logits"])
-    print(f"{name} {dtype}: relative error {error:.2g}")
+@pytest.mark.parametrize("name", sorted(MODELS))
+def test_on_the_gpu(name, dtype):
+    error, operations = run_on_fast_kernels(name, dtype, **({"fp8_arithmetic": False} if name in FP8_MODELS else {}))
+    assert "fp8_matmul" not in operations
     assert error < LIMITS[dtype]
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("gptq-llama-2b-g32", "2 bits a weight; GPTQ is served at 4 and 8"),
-        ("quirk-gptqmodel4-3b", "3 bits a weight"),
-        ("ct-llama-w4a16-g128", "quant_method is 'compressed-tensors'"),
-        ("bnb-llama-nf4-dq", "quant_method is 'bitsandbytes'"),
-        ("gptq-mistral-sw8", "model_type is 'mistral'"),
-    ],
-)
-def test_what_is_not_served_is_refused_by_name(name, cause):
-    with pytest.raises(CheckpointError, match=cause):
-        Core(TOOL_WRITTEN / name)
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", FP8_MODELS)
+def test_with_fp8_arithmetic(name, dtype):
+    """Rounded activations move the logits jumpily, so the limit is twice as far as the writer's own run moved them."""
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8 arithmetic")
+    expected, (error, operations) = load_file(MODELS[name] / "expected.safetensors"), run_on_fast_kernels(name, dtype)
+    assert "fp8_matmul" in operations
+    if "logits_act" in expected:
+        assert error < 2 * relative_error(expected["logits_act"], expected["logits"])
+    else:
+        assert error < LIMIT_WITHOUT_LOGITS_ACT
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("folder", sorted((COMMITTED / "modules").iterdir()), ids=lambda folder: folder.name)
+def test_rarer_layouts_module_by_module(folder, device):
+    expected = load_file(folder / "expected.safetensors")
+    checkpoint = Checkpoint(folder, "auto", torch.device(device))
+    for module in {name.rpartition(".")[0] for name in expected}:
+        inputs, outputs = expected[f"{module}.inputs"], expected[f"{module}.outputs"]
+        weight = checkpoint.stored_weight(module, outputs.shape[1], inputs.shape[1])
+        assert isinstance(weight, DenseWeight) == (module in ("layers.ignored", "mlp.c_proj")), module
+        assert relative_error(inputs @ weight.dequantize().cpu().T, outputs) < 1e-6, module
+    checkpoint.require_all_read()

@@ -1,12 +1,17 @@
-"""Small checkpoints made on the spot, and the tool-written ones where they are at hand."""
+"""Small checkpoints made on the spot, and those that the real quantizers wrote."""
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
+from smidgen.checkpoint import Checkpoint
+
+COMMITTED = Path(__file__).parents[1] / "checkpoints"
+# More of the same kind, which a bare clone lacks.
 TOOL_WRITTEN = Path(os.environ.get("SMIDGEN_TEST_CHECKPOINTS", Path(__file__).parents[3] / "shared" / "checkpoints"))
 # Relative L2 error of the logits.
 LIMITS = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -14,6 +19,20 @@ LIMITS = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 
 def relative_error(result, expected):
     return ((result.float().cpu() - expected).norm() / expected.norm()).item()
+
+
+def tool_written_models():
+    """Each model's folder, by its name. Adapters have no config.json."""
+    return {path.parent.name: path.parent for root in (TOOL_WRITTEN, COMMITTED) for path in root.glob("*/config.json")}
+
+
+def copy_committed(name, parent):
+    return shutil.copytree(COMMITTED / name, parent / "model", copy_function=shutil.copyfile)
+
+
+def read_square(folder, module="model.layers.0.self_attn.q_proj"):
+    """A module with 256 inputs and 256 outputs."""
+    return Checkpoint(folder, "auto", torch.device("cpu")).stored_weight(module, 256, 256)
 
 
 def write_byte_tokenizer(folder):
@@ -104,3 +123,8 @@ def edit_tensors(folder, changes):
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_settings(folder, **changes):
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_config(folder, quantization_config=settings | changes)
