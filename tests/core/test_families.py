@@ -1,27 +1,31 @@
 """Each family against transformers."""
 
 import logging
+import re
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from smidgen.config import ModelConfig
 from smidgen.engine.tokenizer import Tokenizer
+from smidgen.model.config_json import read_spec
+from smidgen.runner.startup import _choose_dtype
+from smidgen.weights import IntWeight
 from support.core import Core, prompt_of
 from support.families import COMMON, CONFIGS, SHORT_CONTEXT, write_config, write_model
 from support.models import LIMITS, edit_tensors, relative_error
 
 PROMPT = prompt_of(70)
-ON_THE_GPU = [pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in ("float16", "bfloat16")]
 
 
 def logits_of(model, tokens):
     return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
 
 
-def assert_equals(model, folder, device="cpu", dtype="float32"):
+def assert_equals(model, folder, device="cpu", dtype="float32", **config):
     """Prompts in chunks beside decoding, and one that starts from the pages of another."""
-    core = Core(folder, device, dtype=dtype, max_step_tokens=29)
+    core = Core(folder, device, dtype=dtype, max_step_tokens=29, **config)
     assert core.ready.fallbacks == []
     prompts = [PROMPT[:3], PROMPT, PROMPT[:50] + prompt_of(9, seed=1)]
     answers = core.run([(prompt, {"max_tokens": 12}) for prompt in prompts])
@@ -48,9 +52,10 @@ def test_on_the_cpu(tmp_path, family, style):
     assert_equals(model, tmp_path)
 
 
-@pytest.mark.parametrize(("device", "dtype"), ON_THE_GPU)
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("family", CONFIGS)
-def test_on_the_gpu_with_nothing_compiled_while_serving(tmp_path, monkeypatch, family, device, dtype):
+def test_on_the_gpu_with_nothing_compiled_while_serving(tmp_path, monkeypatch, family, dtype):
     import triton
 
     compiled, run = [], Core.run
@@ -60,7 +65,7 @@ def test_on_the_gpu_with_nothing_compiled_while_serving(tmp_path, monkeypatch, f
         return run(core, requests)
 
     monkeypatch.setattr(Core, "run", watched)
-    assert_equals(write_model(tmp_path, CONFIGS[family]), tmp_path, device, dtype)
+    assert_equals(write_model(tmp_path, CONFIGS[family]), tmp_path, "cuda", dtype)
     assert compiled == []
 
 
@@ -87,6 +92,16 @@ def test_experts_stacked_in_one_tensor(tmp_path, family):
     assert_equals(model, tmp_path)
 
 
+@pytest.mark.parametrize("family", ["falcon-40b", "phi3", "qwen3-moe"])
+def test_quantizing_fused_modules_and_experts_while_loading(tmp_path, family):
+    model = write_model(tmp_path, CONFIGS[family])
+    for name, weight in model.named_parameters():
+        if weight.dim() > 1 and not re.search(r"embed|lm_head|\.gate\.", name):
+            for matrix in weight.view(-1, *weight.shape[-2:]):
+                matrix.copy_(IntWeight.quantize(matrix, 4).dequantize())
+    assert_equals(model, tmp_path, quantization="int4")
+
+
 def test_starcoders_saved_masks_are_ignored(tmp_path):
     model = write_model(tmp_path, CONFIGS["bigcode"])
     masks = {"transformer.h.1.attn.bias": torch.ones(8, 8).bool(), "transformer.h.0.attn.masked_bias": torch.ones(())}
@@ -109,7 +124,9 @@ def test_the_text_half_of_gemma3_with_vision(tmp_path, caplog, root):
     assert "vision_tower.*, which play no part" in caplog.text
 
 
-@pytest.mark.parametrize(("device", "dtype"), [("cpu", "float32"), ON_THE_GPU[0]])
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", "float32"), pytest.param("cuda", "float16", marks=pytest.mark.gpu)]
+)
 def test_longrope_follows_each_requests_own_length(tmp_path, device, dtype):
     """Requests that stay short, cross the limit, start on it and start beyond it, all with one prefix."""
     model = write_model(tmp_path, CONFIGS["phi4-mini"])
@@ -122,8 +139,11 @@ def test_longrope_follows_each_requests_own_length(tmp_path, device, dtype):
     assert core.stats().preemptions == 0
 
 
-@pytest.mark.gpu
-def test_gemma_is_not_given_float16(tmp_path):
-    write_model(tmp_path, CONFIGS["gemma3"])
-    write_config(tmp_path, COMMON | CONFIGS["gemma3"] | {"torch_dtype": "float16"})
-    assert Core(tmp_path, "cuda").ready.dtype in ("bfloat16", "float32")
+@pytest.mark.parametrize(
+    ("family", "capability", "dtype"),
+    [("gemma3", (9, 0), torch.bfloat16), ("gemma2", (7, 5), torch.float32), ("qwen2", (9, 0), torch.float16)],
+)
+def test_only_gemma_is_kept_from_the_float16_that_its_config_names(tmp_path, monkeypatch, family, capability, dtype):
+    write_config(tmp_path, COMMON | CONFIGS[family] | {"torch_dtype": "float16"})
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert _choose_dtype(ModelConfig(model=str(tmp_path)), read_spec(tmp_path), torch.device("cuda")) == dtype

@@ -9,12 +9,11 @@ from smidgen.ops.selection import self_test
 
 SHAPE = LayerShape(hidden=576, heads=6, kv_heads=2, head_size=64, page_size=16)
 # Each power of two, and sizes between them; groups of 1, 3, 4 and 20 query heads.
-HEADS = [(4, 4, 64), (6, 2, 80), (20, 1, 96), (2, 2, 100), (8, 2, 128), (2, 1, 256)]
+HEADS = [(4, 4, 64), (20, 1, 80), (3, 1, 100), (8, 2, 128), (2, 1, 256)]
 WIDTHS = (100, 576, 2048, 4096, 5120, 16384)
-# What the other families add, each at a size that one of them has.
+# What the other families add, mostly at sizes that they have. Attention is slow to compile, so it has few.
 ATTENTIONS = {
     "d64-71-heads": {"heads": 71, "kv_heads": 1},
-    "d96-window": {"heads": 2, "kv_heads": 2, "head_size": 96, "windowed": (True,)},
     "d128-window": {"heads": 8, "kv_heads": 2, "head_size": 128, "windowed": (True,)},
     "d256-window-cap": {"heads": 2, "kv_heads": 1, "head_size": 256, "windowed": (True,), "capped": True},
 }
@@ -79,5 +78,5 @@ def layer_variants():
 
 def interpretable_layer_variants():
     """Attention is slow in the interpreter."""
-    attentions = ("d96", "d256-window-cap")
+    attentions = ("d80", "d256-window-cap")
     return [each for each in layer_variants() if each.operation is not layer.ATTENTION or each.label in attentions]

@@ -1,6 +1,7 @@
 """A model's tokenizer, set up by transformers and then called directly."""
 
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,10 @@ class Tokenizer:
 def _configured_eos_ids(folder: Path) -> frozenset[int]:
     ids = []
     for path in [folder / "config.json", *folder.glob("generation_config.json")]:  # the second is optional
-        value = read_json(path).get("eos_token_id")
+        settings = read_json(path)
+        value = settings.get("eos_token_id")
+        if value is None and isinstance(settings.get("text_config"), dict):  # a multimodal model
+            value = settings["text_config"].get("eos_token_id")
         listed = [] if value is None else value if isinstance(value, list) else [value]
         if not all(isinstance(token_id, int) for token_id in listed):
             raise CheckpointError(f"{path}: eos_token_id must be a token id or a list of them, not {value!r}")
@@ -64,13 +68,13 @@ def _configured_eos_ids(folder: Path) -> frozenset[int]:
 
 
 def _stated_bos(folder: Path) -> bool | None:
-    """Whether a Llama tokenizer's settings ask for BOS; None leaves that to tokenizer.json.
+    """Whether a Llama or Gemma tokenizer's settings ask for BOS; None leaves that to tokenizer.json.
 
     These models were trained under transformers 4, where add_bos_token overrules tokenizer.json. Version 5 ignores it.
     """
     path = folder / "tokenizer_config.json"
     settings = read_json(path) if path.exists() else {}
-    if "llamatokenizer" not in str(settings.get("tokenizer_class")).lower():
+    if not re.search("(llama|gemma)tokenizer", str(settings.get("tokenizer_class")), re.IGNORECASE):
         return None
     return settings.get("add_bos_token", None if (folder / "tokenizer.json").exists() else True)
 
@@ -93,4 +97,9 @@ def _load(folder: Path) -> Any:
         raise CheckpointError(f"cannot load the tokenizer in {folder}: {type(error).__name__}: {cause}") from None
     if not hasattr(loaded, "backend_tokenizer"):
         raise CheckpointError(f"{folder} has a {type(loaded).__name__}, which must be converted to tokenizer.json")
+    # transformers 5 gives these classes their usual splitting rules. StarCoder2, for one, was trained with its own.
+    if type(loaded).__name__ in ("GPT2Tokenizer", "Qwen2Tokenizer") and (folder / "tokenizer.json").exists():
+        backend = loaded.backend_tokenizer
+        own = backend.from_file(str(folder / "tokenizer.json"))
+        backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
     return loaded

@@ -283,7 +283,7 @@ class Gemma2(Family):
 
 class Gemma3(Gemma2):
     architecture = ("Gemma3ForCausalLM",)
-    names = (GEMMA3_NAMES,)
+    names: ClassVar[tuple[Names, ...]] = (GEMMA3_NAMES,)
     vocab_size: PositiveInt = 262208
     max_position_embeddings: PositiveInt = 131072
     rope_theta: PositiveFloat = 1e6

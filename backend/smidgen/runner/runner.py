@@ -72,20 +72,18 @@ class Runner:
         """Follows `forward` of the same step. The function returned waits for the device."""
         results = {"scores": self._score(step)} if step.scored else {}
         rows = [step.rows[run] for run in step.sampled]
-        wanted: dict[int, int] = {}
         if rows:
             hidden = self._hidden
             if len(rows) < len(hidden):
                 ends = list(accumulate(step.counts))
                 hidden = hidden[upload(self.device, [ends[run] - 1 for run in step.sampled])[0]]
             positions = [step.starts[run] + step.counts[run] for run in step.sampled]
-            sampled, wanted = self._sampler.sample(self.decoder.logits(hidden), rows, positions)
-            results |= sampled
+            results |= self._sampler.sample(self.decoder.logits(hidden), rows, positions)
         download = Download(results)
 
         def wait() -> StepResult:
             host, logprobs = download.wait(), {}
-            for place, (index, count) in enumerate(wanted.items()):
+            for place, (index, count) in enumerate(host.get("wanted", [])):
                 likeliest = zip(host["top_tokens"][place][:count], host["top_logprobs"][place], strict=False)
                 logprobs[index] = host["logprobs"][place], dict(likeliest)
             tokens = [None if token == INVALID_TOKEN else token for token in host.get("tokens", [])]

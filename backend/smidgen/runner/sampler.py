@@ -35,25 +35,16 @@ class Sampler:
         self._logprobs[row] = NO_LOGPROBS if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
         self._adjustments.admit(admission)
 
-    def _wanted_logprobs(self, rows: list[int]) -> dict[int, int]:
-        """By place in `rows`, how many alternatives each of those that want log-probabilities asks for."""
-        counts = self._logprobs[rows]
-        return {int(index): int(counts[index]) for index in np.flatnonzero(counts != NO_LOGPROBS)}
-
-    def sample(
-        self, logits: torch.Tensor, rows: list[int], positions: list[int]
-    ) -> tuple[dict[str, torch.Tensor], dict[int, int]]:
-        """Choose the token at each row's position. The noise depends on the seed and that position alone.
-
-        Gives the results, still on the device, and whose log-probabilities they hold.
-        """
-        wanted, at = self._wanted_logprobs(rows), np.array(rows)
+    def sample(self, logits: torch.Tensor, rows: list[int], positions: list[int]) -> dict[str, torch.Tensor]:
+        """Choose the token at each row's position. The noise depends on the seed and that position alone."""
+        at = np.array(rows)
+        wanted = np.flatnonzero(self._logprobs[at] != NO_LOGPROBS)
         keys = (self._keys[:, at] + KEY_STRIDES * np.array(positions, np.uint32)).astype(np.int32)
         device_rows, scored, top_k, key_low, key_high, *filters = upload(
-            self._device, at, list(wanted), self._top_k[at], *keys, *float_bits(self._filters[:, at])
+            self._device, at, wanted, self._top_k[at], *keys, *float_bits(self._filters[:, at])
         )
         temperature, top_p, min_p = (bits.view(torch.float32) for bits in filters)
-        logprobs = logits[scored].log_softmax(1) if wanted else None
+        logprobs = logits[scored].log_softmax(1) if len(wanted) else None
 
         self._adjustments.apply(logits, rows, positions)
         results = {"tokens": self._ops.sample(logits, Draws(temperature, top_k, top_p, min_p, key_low, key_high))}
@@ -63,5 +54,8 @@ class Sampler:
 
         if logprobs is not None:
             results["logprobs"] = logprobs.gather(1, tokens[scored, None].long())[:, 0]
-            results["top_logprobs"], results["top_tokens"] = logprobs.topk(max(wanted.values()))
-        return results, wanted
+            counts = self._logprobs[at[wanted]]
+            results["top_logprobs"], results["top_tokens"] = logprobs.topk(int(counts.max()))
+            # For each row of the log-probabilities: its place in `rows`, and how many alternatives it asked for.
+            results["wanted"] = torch.from_numpy(np.stack((wanted, counts), 1))
+        return results

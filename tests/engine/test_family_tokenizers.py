@@ -1,0 +1,44 @@
+"""Where transformers 5 alone would not tokenize as a family was trained."""
+
+import json
+
+import pytest
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+from smidgen.engine.tokenizer import Tokenizer
+
+
+def save(folder, backend, config, **settings):
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "config.json").write_text(json.dumps(config))
+    return Tokenizer(folder)
+
+
+def bpe(pieces, merges):
+    return tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tokenizer_class"),
+    [("gpt_bigcode", "GPT2Tokenizer"), ("starcoder2", "GPT2Tokenizer"), ("qwen2", "LlamaTokenizerFast")],
+)
+def test_text_is_split_as_tokenizer_json_says(tmp_path, model_type, tokenizer_class):
+    backend = bpe(["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĠĠ"], [("Ġ", "Ġ")])
+    splits = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence(splits), decoders.ByteLevel()
+    special = dict.fromkeys(["bos_token", "eos_token"], "<|endoftext|>")
+    tokenizer = save(tmp_path, backend, {"model_type": model_type}, tokenizer_class=tokenizer_class, **special)
+    text = "x =  12 e\u0301"
+    assert tokenizer.encode(text) == backend.encode(text).ids
+    assert tokenizer.eos_ids == {0}
+
+
+def test_gemma_gets_one_bos_and_the_eos_ids_of_its_text_config(tmp_path):
+    backend = bpe(["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", "a", "▁a", "<end_of_turn>"], [("▁", "a")])
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    config = {"model_type": "gemma3", "text_config": {"eos_token_id": [1, 8]}}
+    tokenizer = save(tmp_path, backend, config, tokenizer_class="GemmaTokenizer", add_bos_token=True)
+    assert tokenizer.encode("a") == tokenizer.encode("<bos>a") == [2, 6]
+    assert tokenizer.eos_ids == {1, 8}
