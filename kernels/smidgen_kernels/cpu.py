@@ -4,7 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 import torch
+from llvmlite import ir
+from numba.extending import intrinsic
 
 
 def _compiler(**options: Any) -> Callable[[Any], Any]:
@@ -43,11 +46,43 @@ def share_threads_with_torch() -> None:
     torch.set_num_threads(threads)  # starting numba's OpenMP pool can reset the count
 
 
+def stored(values: torch.Tensor) -> np.ndarray:
+    """Floats for `widen`. numba has no 16-bit floats, so bfloat16 comes as int16 and float16 as uint16."""
+    views = {torch.bfloat16: torch.int16, torch.float16: torch.uint16}
+    return values.contiguous().view(views.get(values.dtype, values.dtype)).numpy()
+
+
+@intrinsic
+def widen(_context: Any, stored_type: Any) -> Any:
+    """The float32 of an element of a `stored` array, or of an FP8 code as uint8.
+
+    It is written in LLVM's terms, because numba would compute in 64 bits, at half the width of vector.
+    """
+
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
+        if stored_type == numba.float32:
+            return arguments[0]
+        word, single = ir.IntType(32), ir.FloatType()
+        bits = builder.shl(builder.zext(arguments[0], word), word(32 - stored_type.bitwidth))
+        if stored_type == numba.int16:
+            return builder.bitcast(bits, single)
+        exponent_bits = 5 if stored_type == numba.uint16 else 4
+        bias, sign = 2 ** (exponent_bits - 1) - 1, builder.and_(bits, word(1 << 31))
+        size = builder.lshr(builder.xor(bits, sign), word(8 - exponent_bits))
+        normal = builder.add(size, word(127 - bias << 23))
+        # Subnormal numbers are made by a conversion, since arithmetic on them is slow on some processors.
+        subnormal = builder.bitcast(builder.fmul(builder.sitofp(size, single), single(2.0 ** (-22 - bias))), word)
+        magnitude = builder.select(builder.icmp_signed("<", size, word(1 << 23)), subnormal, normal)
+        return builder.bitcast(builder.or_(magnitude, sign), single)
+
+    return numba.float32(stored_type), generate
+
+
 @inlined
 def dot(a: Any, a_row: int, b: Any, b_row: int) -> Any:
     total = numba.float32(0)
     for index in range(a.shape[1]):
-        total += a[a_row, index] * b[b_row, index]
+        total += a[a_row, index] * widen(b[b_row, index])
     return total
 
 

@@ -44,6 +44,18 @@ def await_inputs(CHAINED: tl.constexpr) -> None:
         gdc_wait()
 
 
+@triton.constexpr_function
+def _claim_registers_ptx(count: int) -> str:
+    return f"setmaxnreg.dec.sync.aligned.u32 {count}; mov.b32 $0, 0;"
+
+
+@triton.jit
+def claim_registers(COUNT: tl.constexpr) -> None:
+    """A Hopper kernel that has this instruction is given its whole `maxnreg`. See `Tile.registers`."""
+    if COUNT is not None:
+        tl.inline_asm_elementwise(_claim_registers_ptx(COUNT), "=r", [], tl.int32, False, 1)
+
+
 @functools.cache
 def arrival_counters(device: torch.device) -> torch.Tensor:
     """One counter for each output tile of a split kernel. Kernels run on one stream, and leave them at zero."""

@@ -5,7 +5,7 @@ import torch
 
 from smidgen_kernels.packed_matmul import cpu_kernel
 from support.core import Core, prompt_of
-from support.models import LIMITS, relative_error, write_gptq_llama
+from support.models import LIMITS, relative_error, write_gptq_llama, write_llama
 
 PROMPT = prompt_of(8)
 
@@ -35,7 +35,10 @@ def assert_falls_back(folder, operation, cause, caplog, **config):
 
 @pytest.mark.parametrize(
     ("broken", "cause"),
-    [(raises, "RuntimeError: no compiler"), (wrong_in_one_row(cpu_kernel.packed_matmul), "Mismatch: relative error 0.")],
+    [
+        (raises, "RuntimeError: no compiler"),
+        (wrong_in_one_row(cpu_kernel.packed_matmul), "Mismatch: relative error 0."),
+    ],
 )
 def test_on_the_cpu(tmp_path, monkeypatch, caplog, broken, cause):
     monkeypatch.setattr(cpu_kernel, "packed_matmul", broken)
@@ -62,10 +65,27 @@ def test_triton_stands_behind_gluon(tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("operation", "function"),
-    [("int_matmul", "int_matmul_with"), ("attention", "attention"), ("rope", "rope_and_store")],
+    ("operation", "package", "function"),
+    [
+        ("int_matmul", "packed_matmul", "packed_matmul_with"),
+        ("attention", "attention", "attention"),
+        ("rope", "rope", "rope_and_store"),
+    ],
 )
-def test_on_the_gpu(tmp_path, monkeypatch, caplog, operation, function):
-    module = pytest.importorskip(f"smidgen_kernels.{operation}.triton_kernel")
+def test_on_the_gpu(tmp_path, monkeypatch, caplog, operation, package, function):
+    module = pytest.importorskip(f"smidgen_kernels.{package}.triton_kernel")
     monkeypatch.setattr(module, function, wrong_in_one_row(getattr(module, function)))
     assert_falls_back(tmp_path, operation, "Mismatch", caplog, device="cuda", dtype="float16")
+
+
+@pytest.mark.gpu
+def test_expanded_weights_stand_behind_fp8_arithmetic(tmp_path, monkeypatch):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs FP8 arithmetic")
+    monkeypatch.setattr("smidgen_kernels.fp8_matmul.triton_kernel.multiply_with", raises)
+    write_llama(tmp_path)
+    core = Core(tmp_path, "cuda", dtype="float16", quantization="fp8")
+    assert "fp8_matmul" not in core.ready.kernels
+    assert "fp8_matmul" in core.ready.fallbacks[0]
+    expected = Core(tmp_path, quantization="fp8").prompt_logits(PROMPT)
+    assert relative_error(core.prompt_logits(PROMPT), expected) < LIMITS["float16"]

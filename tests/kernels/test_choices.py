@@ -1,21 +1,29 @@
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 pytest.importorskip("triton")
 
-from smidgen_kernels.packed_matmul.tiles import choose, rows_covering_choices
+from smidgen_kernels.fp8_matmul import tiles as fp8_tiles
+from smidgen_kernels.packed_matmul.tiles import choose, choose_for_experts, rows_covering_choices
 from support.variants import CARDS
 
+CHOICES = {
+    "packed": partial(choose, inputs=4096),
+    "fp8": partial(fp8_tiles.choose, inputs=14336, by_block=False),
+    "experts": lambda card, tokens, outputs: choose_for_experts(card, 2 * tokens, outputs, 4096, 8),
+    "many experts": lambda card, tokens, outputs: choose_for_experts(card, 8 * tokens, outputs, 2048, 128),
+}
 
+
+@pytest.mark.parametrize("choice", CHOICES.values(), ids=CHOICES)
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 @pytest.mark.parametrize(("outputs", "padded"), [(576, 640), (960, 1024), (6144, 6144), (128256, 128256)])
-def test_the_self_test_reaches_every_choice_within_bounded_memory(card, outputs, padded):
-    tested = rows_covering_choices(card, 8192, outputs, 4096)
-    assert {choose(card, rows, padded, 4096) for rows in tested} >= {
-        choose(card, rows, padded, 4096) for rows in range(1, 8193)
-    }
+def test_the_self_test_reaches_every_choice_within_bounded_memory(choice, card, outputs, padded):
+    tested = rows_covering_choices(partial(choice, card), 8192, outputs)
+    assert {choice(card, rows, padded) for rows in tested} >= {choice(card, rows, padded) for rows in range(1, 8193)}
     assert max(tested) * outputs <= 1 << 27
 
 

@@ -10,17 +10,15 @@ import torch
 
 pytest.importorskip("triton")
 
-from smidgen.ops.layer import ATTENTION
 from smidgen_kernels.gpu import Gpu
-from smidgen_kernels.packed_matmul.tiles import tiles_for
-from support.variants import CARDS, DTYPES, MatmulVariant, OperationVariant, target_for, variants
+from smidgen_kernels.packed_matmul.tiles import expert_tiles_for, tiles_for
+from support.layer_variants import interpretable_layer_variants
+from support.matmul_variants import PACKINGS, ExpertVariant, PackedVariant, routing_variants
+from support.variants import CARDS, all_variants, target_for
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("card", "variant"), [(card, variant) for card in CARDS for variant in variants(card)], ids=str
-)
+@pytest.mark.parametrize(("card", "variant", "dtype"), all_variants(), ids=str)
 def test_on_the_gpu(card, variant, dtype, monkeypatch):
     if CARDS[card].is_hopper and not Gpu.of(torch.device("cuda")).is_hopper:
         pytest.skip("needs a Hopper GPU")
@@ -31,12 +29,12 @@ def test_on_the_gpu(card, variant, dtype, monkeypatch):
 
 def interpretable():
     """The interpreter has no Gluon and no bfloat16, and is slow: each tile and each packing comes once."""
-    packings = itertools.cycle(itertools.product((4, 8), (128, 32, 64)))
+    packings = itertools.cycle(PACKINGS)
     for card in ("h100", "a10g"):
-        yield from ((card, MatmulVariant(tile, *next(packings))) for tile in tiles_for(CARDS[card]))
-    for variant in variants("h100"):
-        if isinstance(variant, OperationVariant) and (variant.operation is not ATTENTION or variant.label == "d96"):
-            yield "h100", variant
+        yield from ((card, PackedVariant(tile, next(packings))) for tile in tiles_for(CARDS[card]))
+    yield "h100", ExpertVariant(expert_tiles_for(CARDS["h100"])[0], "nf4-g64")
+    yield "h100", ExpertVariant(expert_tiles_for(CARDS["h100"])[3], "dense")
+    yield from (("h100", variant) for variant in (*routing_variants(), *interpretable_layer_variants()))
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import torch
 from smidgen.ops import Target
 from smidgen_kernels.gpu import Gpu
 from support.layer_variants import layer_variants
+from support.matmul_variants import matmul_variants
 
 CARDS = {
     "a100": Gpu(80, 108, 163 * 1024),
@@ -15,8 +16,12 @@ CARDS = {
 DTYPES = ("float16", "bfloat16")
 
 
-def variants(card):
-    return layer_variants()
+def variants(card, dtype):
+    return [*matmul_variants(CARDS[card], dtype), *layer_variants()]
+
+
+def all_variants():
+    return [(card, variant, dtype) for card in CARDS for dtype in DTYPES for variant in variants(card, dtype)]
 
 
 def target_for(card, dtype, device):

@@ -1,20 +1,21 @@
-"""One block's four linear layers on our kernel, on Humming's and on cuBLAS, in one run."""
+"""One block's four linear layers on our kernel, on Humming's and on torch's, in one run."""
 
 import logging
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from statistics import median
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from smidgen.bench.shapes import Shape
+from smidgen.bench.shapes import Scheme, Shape
 from smidgen.errors import ConfigError, EngineError
 from smidgen.ops import LayerShape, Ops, Target
 from smidgen.step import PAGE_SIZE
-from smidgen.weights import IntWeight, pack_codes
+from smidgen.weights import FloatWeight, IntWeight, pack_codes
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +23,8 @@ ROWS = (1, 16, 64, 256, 2048)
 BLOCKS = 6  # each with its own memory, so that no weight stays in L2
 GROUP_SIZE = 128
 ERROR_LIMIT = 1e-2
+FP8_ERROR_LIMIT = 4e-2  # rounding the inputs to FP8 gives 2.7e-2
+Quantized = IntWeight | FloatWeight
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -34,14 +37,32 @@ def _random_weight(outputs: int, inputs: int, bits: int) -> IntWeight:
     return IntWeight(pack_codes(codes, bits), scales, zeros, torch.arange(inputs) // GROUP_SIZE, bits)
 
 
-def _humming(weight: IntWeight) -> Layer:
+def _random_fp8_weight(outputs: int, inputs: int) -> FloatWeight:
+    return FloatWeight.to_fp8(0.02 * torch.randn(outputs, inputs, device="cuda"))
+
+
+def _humming(weight: Quantized) -> Layer:
     from humming.layer import HummingLayer
 
-    settings = {"dtype": f"int{weight.bits}", "group_size": GROUP_SIZE}
-    layer = HummingLayer(*weight.shape, weight_config=settings, torch_dtype=torch.bfloat16).cuda()
+    settings: dict[str, Any] = {"weight_config": {"dtype": f"int{weight.bits}", "group_size": GROUP_SIZE}}
+    if isinstance(weight, FloatWeight):
+        settings = {"weight_config": {"dtype": "float8e4m3"}, "input_config": {"dtype": "float8e4m3"}}
+    layer = HummingLayer(*weight.shape, torch_dtype=torch.bfloat16, **settings).cuda()
     layer.load_from_unquantized(weight.dequantize())
     layer.transform()
-    return layer
+    return partial(layer, use_pdl=True) if isinstance(weight, FloatWeight) else layer
+
+
+def _scaled_mm(weight: Quantized, fast_sums: bool) -> Layer:
+    """Its inputs are rounded to FP8 once, outside the timing. The other kernels round theirs in every call."""
+    codes, scales = weight.codes.clone().view(torch.float8_e4m3fn).T, weight.scales.T.contiguous()
+    rounded = cache(FloatWeight.to_fp8)
+
+    def multiply(x: torch.Tensor) -> torch.Tensor:
+        x_codes, x_scales = rounded(x).codes.view(torch.float8_e4m3fn), rounded(x).scales
+        return torch._scaled_mm(x_codes, codes, x_scales, scales, out_dtype=x.dtype, use_fast_accum=fast_sums)
+
+    return multiply
 
 
 def _graph(layers: list[Layer], inputs: list[torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]:
@@ -64,7 +85,7 @@ def _microseconds(graph: torch.cuda.CUDAGraph) -> float:
     return start.elapsed_time(end) * 1e3 / BLOCKS
 
 
-def time_block(shape: Shape, bits: int) -> dict[str, dict[int, float]]:
+def time_block(shape: Shape, scheme: Scheme) -> dict[str, dict[int, float]]:
     """Microseconds, by kernel and rows."""
     if not torch.cuda.is_available():
         raise ConfigError("--kernels needs a GPU, and torch finds none")
@@ -73,13 +94,19 @@ def time_block(shape: Shape, bits: int) -> dict[str, dict[int, float]]:
     ops = Ops(target, LayerShape(shape.hidden, shape.heads, shape.kv_heads, head_size, PAGE_SIZE), shape.vocab_size)
     qkv = shape.hidden + 2 * shape.kv_heads * head_size
     sizes = [(qkv, shape.hidden), (shape.hidden,) * 2, (2 * shape.mlp, shape.hidden), (shape.hidden, shape.mlp)]
-    weights = [_random_weight(outputs, inputs, bits) for outputs, inputs in sizes]
+    is_fp8 = scheme.format == "fp8"
+    weights = [_random_fp8_weight(*size) if is_fp8 else _random_weight(*size, scheme.bits) for size in sizes]
 
-    kernels: dict[str, Callable[[IntWeight], Layer]] = {"smidgen": ops.matmuls.linear}
+    kernels: dict[str, Callable[[Quantized], Layer]] = {
+        "smidgen": lambda weight: ops.matmuls.linear(weight.sorted_by_group()[0])
+    }
     if find_spec("humming"):
         kernels["humming"] = _humming
     else:
         log.warning("Humming is left out: the package humming-kernels is not installed.")
+    if is_fp8:
+        kernels["scaled_mm"] = partial(_scaled_mm, fast_sums=False)
+        kernels["scaled_mm_fast_accum"] = partial(_scaled_mm, fast_sums=True)
     kernels["cublas_bfloat16"] = lambda weight: partial(F.linear, weight=weight.dequantize().bfloat16())
     layers = {name: [prepare(weight) for weight in weights * BLOCKS] for name, prepare in kernels.items()}
     if ops.fallbacks:
@@ -95,6 +122,8 @@ def time_block(shape: Shape, bits: int) -> dict[str, dict[int, float]]:
             results[name][rows] = median(turn[name] for turn in turns)
             for weight, x, y in zip(weights, inputs, outputs, strict=True):
                 expected = x.float() @ weight.dequantize().T
-                if not (error := (y - expected).norm() / expected.norm()) < ERROR_LIMIT:
+                if not (error := (y - expected).norm() / expected.norm()) < (
+                    FP8_ERROR_LIMIT if is_fp8 else ERROR_LIMIT
+                ):
                     raise EngineError(f"{name} is wrong by {error:.3f} on {rows} rows of {list(weight.shape)}")
     return results

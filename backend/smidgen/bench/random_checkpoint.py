@@ -1,10 +1,9 @@
-"""Writes a GPTQ Llama of random weights, in the files that a quantizer would write."""
+"""Writes a Llama or a Mixtral of random weights, in the files that a quantizer would write."""
 
 import itertools
 import json
 import string
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,45 +11,24 @@ import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from smidgen.bench.shapes import Shape
+from smidgen.bench.random_formats import FORMATS, settings_of
+from smidgen.bench.shapes import Scheme, Shape
 
 LOGIT_SPREAD = 2.0
-
-
-@dataclass(frozen=True)
-class Scheme:
-    bits: int = 4
-    group_size: int = 128
-    act_order: bool = False
-    zero_points: bool = False
-
-
-def _module(rng: np.random.Generator, outputs: int, groups: np.ndarray, scheme: Scheme) -> dict[str, np.ndarray]:
-    """Weights with a mean of 0 that keep their input's size, so activations stay like a real model's."""
-    bits, inputs, count = scheme.bits, len(groups), groups.max() + 1
-    words = rng.integers(2**32, size=(inputs * bits // 32, outputs), dtype=np.uint32)
-    if bits == 4:  # code 0 has no counterpart above the midpoint, so it becomes the midpoint
-        words |= (~(words | words >> 1 | words >> 2 | words >> 3) & 0x11111111) << 3
-    zeros = 2 ** (bits - 1) + rng.integers(-1, 2, (count, outputs * bits // 32, 32 // bits)) * scheme.zero_points
-    scales = rng.uniform(0.5, 1.5, (count, outputs)) / (0.28 * 2**bits * inputs**0.5)
-    return {
-        "qweight": words.view(np.int32),
-        "qzeros": ((zeros - 1) << np.arange(0, 32, bits)).sum(-1).astype(np.int32),
-        "scales": scales.astype(np.float16),
-        "g_idx": groups.astype(np.int32),
-    }
 
 
 def _layer(index: int, shape: Shape, scheme: Scheme) -> dict[str, torch.Tensor]:
     rng, prefix = np.random.default_rng(index), f"model.layers.{index}"
     norms = ("input_layernorm", "post_attention_layernorm")
     tensors = {f"{prefix}.{norm}.weight": torch.ones(shape.hidden, dtype=torch.bfloat16) for norm in norms}
+    if shape.experts:
+        router = rng.normal(0, shape.hidden**-0.5, (shape.experts, shape.hidden))
+        tensors[f"{prefix}.block_sparse_moe.gate.weight"] = torch.from_numpy(router).bfloat16()
     for name, (outputs, inputs) in shape.modules.items():
-        if not name.endswith(("k_proj", "v_proj", "up_proj")):  # modules that share an input share its order
+        if not name.endswith(("k_proj", "v_proj", "up_proj", "w3")):  # modules that share an input share its order
             order = rng.permutation(inputs) if scheme.act_order else np.arange(inputs)
-        groups = order // (inputs if scheme.group_size == -1 else scheme.group_size)
-        for part, array in _module(rng, outputs, groups, scheme).items():
-            tensors[f"{prefix}.{name}.{part}"] = torch.from_numpy(array)
+        for part, tensor in FORMATS[scheme.format](rng, outputs, order, scheme).items():
+            tensors[f"{prefix}.{name}.{part}"] = tensor
     return tensors
 
 
@@ -107,12 +85,8 @@ def write_random_checkpoint(folder: Path, shape: Shape, scheme: Scheme) -> None:
         "num_key_value_heads": shape.kv_heads,
         "max_position_embeddings": 131072,
         "rope_theta": 500000.0,
-        "quantization_config": {
-            "quant_method": "gptq",
-            "bits": scheme.bits,
-            "group_size": scheme.group_size,
-            "desc_act": scheme.act_order,
-            "sym": not scheme.zero_points,
-        },
+        "quantization_config": settings_of(scheme),
     }
+    if shape.experts:
+        config |= {"model_type": "mixtral", "num_local_experts": shape.experts, "num_experts_per_tok": 2}
     (folder / "config.json").write_text(json.dumps(config, indent=2))

@@ -8,11 +8,12 @@ from statistics import median
 from typing import Any
 
 from smidgen.bench import peers, startup, workloads
+from smidgen.checkpoint import is_quantized
 from smidgen.config import ModelConfig
 from smidgen.engine import Engine
 from smidgen.engine.download import model_folder
 from smidgen.errors import ConfigError, EngineError
-from smidgen.model_files import read_json, weight_files
+from smidgen.model_files import weight_files
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,8 @@ def measure(
     config: ModelConfig, batches: list[int], offline: int, runs: int, server_start: bool, transformers: bool
 ) -> dict[str, Any]:
     folder = model_folder(config)  # so that no download is timed
-    if transformers and any(read_json(path).get("quantization_config") for path in folder.glob("config.json")):
-        raise ConfigError("--transformers needs an unquantized checkpoint; --quantization int8 or int4 may go with it")
+    if transformers and is_quantized(folder):
+        raise ConfigError("--transformers needs an unquantized checkpoint; --quantization may go with it")
     report: dict[str, Any] = {"runs": runs, "startup": startup.cold_and_warm(config) if server_start else {}}
     start = time.perf_counter()
     with Engine(config) as engine:

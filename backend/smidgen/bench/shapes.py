@@ -1,4 +1,4 @@
-"""The shapes of well-known models, for benchmarks on random weights."""
+"""The shapes of well-known models and the formats, for benchmarks on random weights."""
 
 from typing import NamedTuple
 
@@ -10,19 +10,23 @@ class Shape(NamedTuple):
     heads: int
     kv_heads: int
     vocab_size: int
+    experts: int = 0  # with any, it is a Mixtral
 
     @property
     def modules(self) -> dict[str, tuple[int, int]]:
         """The outputs and inputs of each linear layer in a block."""
         keys = self.kv_heads * self.hidden // self.heads
+        mlps = [[f"block_sparse_moe.experts.{index}.w{part}" for part in (1, 3, 2)] for index in range(self.experts)]
+        sizes = [(self.mlp, self.hidden), (self.mlp, self.hidden), (self.hidden, self.mlp)]
         return {
             "self_attn.q_proj": (self.hidden, self.hidden),
             "self_attn.k_proj": (keys, self.hidden),
             "self_attn.v_proj": (keys, self.hidden),
             "self_attn.o_proj": (self.hidden, self.hidden),
-            "mlp.gate_proj": (self.mlp, self.hidden),
-            "mlp.up_proj": (self.mlp, self.hidden),
-            "mlp.down_proj": (self.hidden, self.mlp),
+        } | {
+            name: size
+            for names in mlps or [["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]]
+            for name, size in zip(names, sizes, strict=True)
         }
 
 
@@ -31,4 +35,16 @@ SHAPES = {
     "1b": Shape(16, 2048, 8192, 32, 8, 128256),
     "8b": Shape(32, 4096, 14336, 32, 8, 128256),
     "70b": Shape(80, 8192, 28672, 64, 8, 128256),
+    "8x7b": Shape(32, 4096, 14336, 32, 8, 32000, experts=8),
 }
+
+FORMAT_NAMES = ("gptq", "awq", "w4a16", "w8a8", "fp8", "fp8-block", "nvfp4", "mxfp4", "nf4", "bnb-int8")
+
+
+class Scheme(NamedTuple):
+    format: str = "gptq"
+    # The rest are GPTQ's. AWQ and W4A16 take the group size too.
+    bits: int = 4
+    group_size: int = 128
+    act_order: bool = False
+    zero_points: bool = False

@@ -18,6 +18,8 @@ OFFLINE_TOKENS = 128
 TEMPERATURE, TOP_P = 0.8, 0.95
 # Mean gap between the log-probabilities of decoding and of one pass. Rounding gives hundredths; a fault, several.
 LOGPROB_LIMIT = 0.2
+# In these operations, rounding can tip a value to the next FP8 number or a token to another expert, which gives tenths.
+STEPPED_OPERATIONS, STEPPED_LOGPROB_LIMIT = {"fp8_matmul", "expert_route"}, 0.6
 
 
 @dataclass
@@ -60,12 +62,13 @@ def check_answers(engine: Engine, batch: int) -> float:
     """Tokens that were decoded in a batch must be as likely when their text is scored alone, in one pass."""
     requests = _requests(engine, batch, 16, logprobs=0)
     timelines, gaps = _run(engine, requests), []
+    limit = STEPPED_LOGPROB_LIMIT if STEPPED_OPERATIONS & engine.info.kernels.keys() else LOGPROB_LIMIT
     for index in {0, batch // 2, batch - 1}:
         answer = Delta.join(timelines[index].parts)
         text = [*(requests[index].prompt_ids or []), *answer.token_ids]
         scores = engine.generate(text, max_tokens=1, prompt_logprobs=0).prompt_logprobs[PROMPT_TOKENS - 1 :]
         gaps.append(mean(abs(decoded - scored) for decoded, scored in zip(answer.logprobs, scores, strict=True)))
-        if not gaps[-1] < LOGPROB_LIMIT:
+        if not gaps[-1] < limit:
             raise EngineError(f"at batch {batch}, decoding and scoring disagree by {gaps[-1]:.2f} in log-probability")
     return max(gaps)
 

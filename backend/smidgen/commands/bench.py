@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from smidgen.bench.shapes import SHAPES
+from smidgen.bench.shapes import FORMAT_NAMES, SHAPES, Scheme
 from smidgen.commands.flags import add_config_flags, config_overrides
 from smidgen.config import ModelConfig
 from smidgen.errors import ConfigError
@@ -18,6 +18,7 @@ from smidgen.errors import ConfigError
 log = logging.getLogger(__name__)
 
 BATCHES, RUNS = [1, 32], 3
+KERNEL_SCHEMES = [*({"format": "gptq"} | bits for bits in ({}, {"bits": 4}, {"bits": 8})), {"format": "fp8"}]
 
 
 def positive_int(text: str) -> int:
@@ -30,16 +31,17 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("bench", help="measure a model's speed", description="Measure a model's speed.")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("model", nargs="?", help="a hub id or a folder")
-    source.add_argument("--shape", choices=SHAPES, help="random GPTQ weights in the shape of this Llama 3")
+    source.add_argument("--shape", choices=SHAPES, help="random weights in the shape of this Llama 3 or Mixtral")
     parser.add_argument("--batch", type=positive_int, nargs="*", default=BATCHES, help="batch sizes (default: 1 32)")
     parser.add_argument("--offline", type=positive_int, default=0, metavar="N", help="also send N requests at once")
     parser.add_argument("--runs", type=positive_int, default=RUNS, help="report the median of this many (default: 3)")
     parser.add_argument("--server-start", action="store_true", help="time `smidgen serve`, cold and warm")
     parser.add_argument("--transformers", action="store_true", help="time transformers at batch 1 too")
-    parser.add_argument("--kernels", action="store_true", help="time only a block's matmuls, beside Humming and cuBLAS")
+    parser.add_argument("--kernels", action="store_true", help="time only a block's matmuls, beside their peers")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     weights = parser.add_argument_group("random weights")
-    weights.add_argument("--bits", type=int, choices=(4, 8), help="default: 4")
+    weights.add_argument("--format", choices=FORMAT_NAMES, help="default: gptq")
+    weights.add_argument("--bits", type=int, choices=(2, 3, 4, 8), help="default: 4")
     weights.add_argument("--group-size", type=int, choices=(32, 64, 128, -1), help="default: 128")
     weights.add_argument("--act-order", action="store_true", default=None)
     weights.add_argument("--zero-points", action="store_true", default=None)
@@ -48,16 +50,19 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given = {key: getattr(args, key) for key in ("bits", "group_size", "act_order", "zero_points")}
+    given = {key: getattr(args, key) for key in Scheme._fields}
     scheme = {key: value for key, value in given.items() if value is not None}
     if args.model and (scheme or args.kernels):
-        raise ConfigError("--kernels, --bits, --group-size, --act-order and --zero-points go with --shape")
+        raise ConfigError("--kernels, --format, --bits, --group-size, --act-order and --zero-points go with --shape")
+    takes = {"gptq": set(Scheme._fields), "awq": {"group_size"}, "w4a16": {"group_size"}}.get(
+        args.format or "gptq", set()
+    )
+    if unused := sorted(scheme.keys() - takes - {"format"}):
+        raise ConfigError(f"--{unused[0].replace('_', '-')} does not go with --format {args.format}")
     workloads = args.batch != BATCHES or args.runs != RUNS or args.offline or args.server_start or args.transformers
-    if args.kernels and (scheme.keys() - {"bits"} or config_overrides(args) or workloads):
-        raise ConfigError(
-            "--kernels times symmetric groups of 128 in bfloat16, and takes only --shape, --bits and --json"
-        )
-    report = _time_kernels(args, scheme.get("bits", 4)) if args.kernels else _time_model(args, scheme)
+    if args.kernels and ({"format": "gptq"} | scheme not in KERNEL_SCHEMES or config_overrides(args) or workloads):
+        raise ConfigError("--kernels takes only --shape, --json, and one of --bits 4, --bits 8 and --format fp8")
+    report = (_time_kernels if args.kernels else _time_model)(args, Scheme(**scheme))
     if args.json:
         print(json.dumps(report, indent=2))
     else:
@@ -65,21 +70,21 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _time_kernels(args: argparse.Namespace, bits: int) -> dict[str, Any]:
+def _time_kernels(args: argparse.Namespace, scheme: Scheme) -> dict[str, Any]:
     from smidgen.bench.matmuls import time_block  # late: `smidgen serve` should not wait for torch
 
-    return {"microseconds_per_block": time_block(SHAPES[args.shape], bits)}
+    return {"microseconds_per_block": time_block(SHAPES[args.shape], scheme)}
 
 
-def _time_model(args: argparse.Namespace, scheme: dict[str, Any]) -> dict[str, Any]:
-    from smidgen.bench.random_checkpoint import Scheme, write_random_checkpoint
+def _time_model(args: argparse.Namespace, scheme: Scheme) -> dict[str, Any]:
+    from smidgen.bench.random_checkpoint import write_random_checkpoint
     from smidgen.bench.report import measure
 
     with tempfile.TemporaryDirectory(prefix="smidgen-bench-") as folder:
         config = ModelConfig(model=args.model or folder, **config_overrides(args))
         if args.shape:
             log.info("Writing random weights to %s", folder)
-            write_random_checkpoint(Path(folder), SHAPES[args.shape], Scheme(**scheme))
+            write_random_checkpoint(Path(folder), SHAPES[args.shape], scheme)
         return measure(config, args.batch, args.offline, args.runs, args.server_start, args.transformers)
 
 

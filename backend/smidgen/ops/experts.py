@@ -1,3 +1,89 @@
-from smidgen_kernels.experts.reference import combine, dispatch, each_expert, route
+"""The operations of a mixture of experts, with the cases that test them."""
 
-__all__ = ["combine", "dispatch", "each_expert", "route"]
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from smidgen.ops.linear import Linear, Matmul, matrix_of, operation_for
+from smidgen.ops.selection import Operation, Run, kernel_module, triton_function, triton_kernel
+from smidgen.ops.target import Target
+from smidgen.weights import DenseWeight, Weight
+from smidgen_kernels.experts.reference import Routing, combine, dispatch, each_expert, route
+
+Cases = Iterator[tuple[Any, ...]]
+TEST_TOKENS = (1, 600)  # the second has more pairs than the sort takes at once
+
+
+@dataclass(frozen=True)
+class Mixture:
+    experts: int
+    top_k: int
+    normalize: bool
+    hidden: int
+    ordered_inputs: int | None = None  # the length of each expert's order of inputs, if they have one
+
+
+@dataclass(frozen=True)
+class ExpertLinear:
+    experts: Sequence[Linear[Weight]]  # alike in shape and format
+    top_k: int
+
+
+def _routing(target: Target, mixture: Mixture, tokens: int) -> Routing:
+    return route(target.random(tokens, mixture.experts), mixture.top_k, mixture.normalize)
+
+
+def _route_cases(target: Target, mixture: Mixture) -> Cases:
+    for tokens in TEST_TOKENS:  # in quarters, so that many experts tie
+        yield (4 * target.random(tokens, mixture.experts)).round() / 4, mixture.top_k, mixture.normalize
+
+
+def _dispatch_cases(target: Target, mixture: Mixture) -> Cases:
+    orders = None
+    if mixture.ordered_inputs:
+        orders = target.random(mixture.experts, mixture.ordered_inputs).argsort().int() % mixture.hidden
+    yield target.random(5, mixture.hidden), _routing(target, mixture, 5), orders
+
+
+def _combine_cases(target: Target, mixture: Mixture) -> Cases:
+    yield target.random(5 * mixture.top_k, mixture.hidden), _routing(target, mixture, 5)
+
+
+def _matmul_reference(target: Target, linear: ExpertLinear) -> Run:
+    operation = operation_for(linear.experts[0].weight)
+    return partial(each_expert, experts=[operation.reference(target, expert) for expert in linear.experts])
+
+
+def _matmul_triton(target: Target, linear: ExpertLinear) -> Run:
+    (gate, activate), packing = linear.experts[0].fused, kernel_module("packed_matmul.packing")
+    weights = (expert.weight for expert in linear.experts)
+    matrices = (weight.values if isinstance(weight, DenseWeight) else matrix_of(weight) for weight in weights)
+    stacked = packing.stack([packing.pack(matrix, target.dtype, gate) for matrix in matrices])
+    return Matmul(
+        partial(kernel_module("packed_matmul.triton_kernel").expert_matmul, gpu=target.gpu), stacked, activate
+    )
+
+
+def _matmul_cases(target: Target, linear: ExpertLinear) -> Cases:
+    (outputs, inputs), count, top_k = linear.experts[0].weight.shape, len(linear.experts), linear.top_k
+    tiles = kernel_module("packed_matmul.tiles")
+
+    def choice(tokens: int, padded_outputs: int) -> object:
+        return tiles.choose_for_experts(target.gpu, tokens * top_k, padded_outputs, inputs, count)
+
+    for tokens in tiles.rows_covering_choices(choice, target.max_tokens, outputs):
+        # Some experts are far busier than others.
+        logits = target.random(tokens, count) + target.random(count)
+        yield target.random(tokens * top_k, inputs), route(logits, top_k, False).starts
+
+
+def _routing_step(reference: Run, cases: Callable[[Target, Mixture], Cases]) -> Operation[Mixture]:
+    name = reference.__name__
+    return Operation(f"expert_{name}", lambda *_: reference, (triton_function("experts", name),), cases)
+
+
+ROUTE = _routing_step(route, _route_cases)
+DISPATCH = _routing_step(dispatch, _dispatch_cases)
+COMBINE = _routing_step(combine, _combine_cases)
+EXPERT_MATMUL = Operation("expert_matmul", _matmul_reference, (triton_kernel(_matmul_triton),), _matmul_cases)

@@ -1,7 +1,7 @@
 """Linear layers: the kernels for each weight type, bound to one weight."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -9,7 +9,7 @@ import torch
 
 from smidgen.ops.selection import Operation, Run, gluon_kernel, kernel_module, numba_kernel, triton_kernel
 from smidgen.ops.target import Target
-from smidgen.weights import DenseWeight, FloatWeight, IntWeight
+from smidgen.weights import DenseWeight, FloatWeight, IntWeight, Weight
 from smidgen_kernels.activation.reference import Activation
 from smidgen_kernels.dense_matmul.reference import dense_matmul
 from smidgen_kernels.packed_matmul.reference import QuantizedMatrix, packed_matmul
@@ -76,7 +76,8 @@ def _packed_cases(target: Target, linear: Linear[Quantized]) -> Iterator[tuple[t
     (outputs, inputs), counts = linear.weight.shape, CPU_TEST_ROWS
     if target.device.type == "cuda":
         tiles = kernel_module("packed_matmul.tiles")
-        counts = tiles.rows_covering_choices(target.gpu, target.max_tokens, outputs, inputs)
+        choice = partial(tiles.choose, target.gpu, inputs=inputs)
+        counts = tiles.rows_covering_choices(choice, target.max_tokens, outputs)
     return ((target.random(rows, inputs),) for rows in counts)
 
 
@@ -85,9 +86,7 @@ def _dense_reference(target: Target, linear: Linear[DenseWeight]) -> Run:
 
 
 def _dense_numba(target: Target, linear: Linear[DenseWeight]) -> Run:
-    values = linear.weight.values
-    matrix = values if values.dtype == torch.bfloat16 else values.float()
-    return Matmul(kernel_module("dense_matmul.cpu_kernel").dense_matmul, matrix, linear.activate)
+    return Matmul(kernel_module("dense_matmul.cpu_kernel").dense_matmul, linear.weight.values, linear.activate)
 
 
 def _dense_cases(target: Target, linear: Linear[DenseWeight]) -> Iterator[tuple[torch.Tensor]]:
@@ -104,5 +103,11 @@ INT_MATMUL = Operation(
     ),
     _packed_cases,
 )
-FLOAT_MATMUL = Operation("float_matmul", _packed_reference, (), _packed_cases)
+FLOAT_MATMUL = replace(INT_MATMUL, name="float_matmul")
 DENSE_MATMUL = Operation("dense_matmul", _dense_reference, (numba_kernel(_dense_numba),), _dense_cases)
+
+
+def operation_for(weight: Weight) -> Operation[Any]:
+    if isinstance(weight, DenseWeight):
+        return DENSE_MATMUL
+    return INT_MATMUL if isinstance(weight, IntWeight) else FLOAT_MATMUL

@@ -1,12 +1,16 @@
-"""The operations that have a weight matrix, each bound to a kernel."""
+"""The operations that have weight matrices, each bound to a kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, cast
 
-from smidgen.ops.linear import DENSE_MATMUL, FLOAT_MATMUL, INT_MATMUL, Linear, Matmul
-from smidgen.ops.selection import Operation, Run, Selector
-from smidgen.weights import DenseWeight, IntWeight, Weight
+from smidgen.ops.experts import COMBINE, DISPATCH, EXPERT_MATMUL, ROUTE, ExpertLinear, Mixture
+from smidgen.ops.fp8 import FP8_MATMUL, fp8_matrix, rounds_inputs
+from smidgen.ops.linear import Linear, Matmul, operation_for
+from smidgen.ops.selection import Run, Selector
+from smidgen.weights import DenseWeight, FloatWeight, Weight
 from smidgen_kernels.activation.reference import Activation
+from smidgen_kernels.experts.reference import each_expert
 
 
 class Matmuls:
@@ -16,22 +20,46 @@ class Matmuls:
 
     def linear(self, weight: Weight, activation: Activation | None = None) -> Matmul:
         """x times the weight, and then the activation."""
-        outputs = weight.shape[0]
-        activate = activation and self._activation(activation, outputs // (1 + activation.gated))
-        operation: Operation[Any] = (
-            DENSE_MATMUL
-            if isinstance(weight, DenseWeight)
-            else INT_MATMUL
-            if isinstance(weight, IntWeight)
-            else FLOAT_MATMUL
-        )
-        return cast(
-            Matmul, self._selector.choose(operation, Linear(weight, activation, activate), _kind(weight, activation))
-        )
+        linear, kind = self._linear(weight, activation), _kind(weight, activation)
+        if isinstance(weight, FloatWeight) and rounds_inputs(self._selector.target, weight):
+            matrix = fp8_matrix(weight)
+            problem = Linear(matrix, activation, linear.activate)
+            if run := self._selector.fast(FP8_MATMUL, problem, kind + ", in blocks" * matrix.blocked):
+                return cast(Matmul, run)
+        return cast(Matmul, self._selector.choose(operation_for(weight), linear, kind))
+
+    def routing(self, mixture: Mixture) -> tuple[Run, ...]:
+        """route, dispatch and combine"""
+        return tuple(self._selector.choose(operation, mixture, mixture) for operation in (ROUTE, DISPATCH, COMBINE))
+
+    def expert_linear(self, weights: Sequence[Weight], top_k: int, activation: Activation | None) -> Matmul | None:
+        """One kernel for all the experts, if there is one. It takes x and each expert's first row."""
+        kinds = sorted({_kind(weight, activation) for weight in weights})
+        if len(kinds) > 1:
+            self.cannot_stack_experts(f"they differ, as in {kinds[0]} and {kinds[1]}")
+            return None
+        problem = ExpertLinear([self._linear(weight, activation) for weight in weights], top_k)
+        return cast(Matmul | None, self._selector.fast(EXPERT_MATMUL, problem, f"{len(weights)} of {kinds[0]}"))
+
+    def cannot_stack_experts(self, reason: str) -> None:
+        self._selector.fell_back("No kernel takes all the experts of a layer", f"{EXPERT_MATMUL.name}: {reason}")
+
+    def one_by_one(self, experts: Sequence[Run]) -> Run:
+        """What runs where there is no `expert_linear`. It takes the same arguments."""
+        self.fit_cuda_graphs = False
+        return partial(each_expert, experts=experts)
+
+    def _linear(self, weight: Weight, activation: Activation | None) -> Linear[Any]:
+        activate = activation and self._activation(activation, weight.shape[0] // (1 + activation.gated))
+        return Linear(weight, activation, activate)
 
 
 def _kind(weight: Weight, activation: Activation | None) -> str:
-    kind = f"{list(weight.shape)}{f' with {activation.function}' if activation else ''}"
+    """Weights of one kind launch the same variants."""
+    kind = str(list(weight.shape))
+    if activation:
+        kind += f" with {'gated ' * activation.gated}{activation.function}"
     if isinstance(weight, DenseWeight):
         return f"{kind}, {weight.values.dtype}"
-    return f"{kind}, {weight.bits} bits in groups of {weight.group_size}"
+    table = f" ({weight.table[1]:g}, ...)" if isinstance(weight, FloatWeight) else ""
+    return f"{kind}, {weight.bits} bits{table} in groups of {weight.group_size}"

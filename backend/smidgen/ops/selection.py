@@ -122,6 +122,12 @@ class Selector:
         self._declined: set[str] = set()
 
     def choose(self, operation: Operation[Problem], problem: Problem, kind: Hashable = None) -> Run:
+        if run := self.fast(operation, problem, kind):
+            return run
+        self.chosen.setdefault(operation.name, set()).add(REFERENCE)
+        return operation.reference(self.target, problem)
+
+    def fast(self, operation: Operation[Problem], problem: Problem, kind: Hashable = None) -> Run | None:
         """The first kernel that passes. Problems of one `kind` launch the same variants, so one is tested."""
         for kernel in operation.kernels:
             key = (operation.name, kernel.name, kind)
@@ -140,8 +146,7 @@ class Selector:
                 self._passed[key] = True
                 self.chosen.setdefault(operation.name, set()).add(kernel.name)
                 return run
-        self.chosen.setdefault(operation.name, set()).add(REFERENCE)
-        return operation.reference(self.target, problem)
+        return None
 
     def _applies(self, kernel: Kernel[Any]) -> bool:
         if not kernel.is_for(self.target):
@@ -154,5 +159,9 @@ class Selector:
     def _report(self, kernel: str, error: BaseException) -> None:
         while error.__cause__:  # Triton wraps the cause once for each enclosing function
             error = error.__cause__
-        self.fallbacks.append(f"{kernel}: {type(error).__name__}: {error}")
-        log.warning("A kernel failed its self-test, so a slower one runs in its place. %s", self.fallbacks[-1])
+        self.fell_back("A kernel failed its self-test", f"{kernel}: {type(error).__name__}: {error}")
+
+    def fell_back(self, event: str, cause: str) -> None:
+        if cause not in self.fallbacks:
+            self.fallbacks.append(cause)
+            log.warning("%s, so a slower one runs in its place. %s", event, cause)

@@ -3,28 +3,36 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 import torch
 
-from smidgen_kernels.cpu import FEW_ROWS, dot, inlined, matmul_by_blocks, parallel, parallel_for
+from smidgen_kernels.cpu import FEW_ROWS, dot, matmul_by_blocks, parallel, parallel_for, serial, stored, widen
 from smidgen_kernels.packed_matmul.reference import QuantizedMatrix
 
 OUTPUTS_PER_TASK = 16  # they share one buffer
 
 
+class Arrays(NamedTuple):
+    """Of the last three, an integer matrix has `zeros` and a float one the others. The rest are empty."""
+
+    codes: np.ndarray  # uint8 [outputs, groups, bytes]; at 4 bits, a byte holds inputs half a group apart
+    scales: np.ndarray  # [outputs, groups], for `widen`
+    zeros: np.ndarray  # uint8 [outputs, groups]
+    table: np.ndarray  # float32 [16 or 256]
+    output_scales: np.ndarray  # float32 [outputs]
+
+
 @dataclass(frozen=True)
 class PackedMatrix:
-    codes: np.ndarray  # uint8 [outputs, groups, bytes]; at 4 bits, a byte holds inputs half a group apart
-    scales: np.ndarray  # float32 [outputs, groups]
-    zeros: np.ndarray  # uint8 [outputs, groups]
+    arrays: Arrays
     group_size: int
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes + self.zeros.nbytes
+        return sum(array.nbytes for array in self.arrays)
 
 
 def pack(matrix: QuantizedMatrix) -> PackedMatrix:
@@ -32,20 +40,36 @@ def pack(matrix: QuantizedMatrix) -> PackedMatrix:
     if matrix.bits == 4:
         low, high = codes.chunk(2, -1)
         codes = low | high << 4
-    codes, scales, zeros = codes.contiguous(), matrix.scales.float().contiguous(), matrix.zeros.contiguous()
-    return PackedMatrix(codes.numpy(), scales.numpy(), zeros.numpy(), matrix.group_size)
+    zeros = codes.new_empty(0, 0) if matrix.zeros is None else matrix.zeros
+    output_scales = torch.empty(0) if matrix.output_scales is None else matrix.output_scales
+    tensors = (codes, matrix.scales, zeros, torch.tensor(matrix.table or ()), output_scales)
+    return PackedMatrix(Arrays(*map(stored, tensors)), matrix.group_size)
 
 
-@inlined
-def _expand_row(codes: Any, scales: Any, zeros: Any, output: int, rows: Any, row: int) -> None:
+@serial
+def _expand_row(
+    codes: Any, scales: Any, zeros: Any, table: Any, output_scales: Any, output: int, rows: Any, row: int
+) -> None:
     """Whole arrays and indices are passed, because slicing costs more than a group's arithmetic."""
     width = np.uint64(codes.shape[2])
     for group in range(codes.shape[1]):
-        scale, zero = scales[output, group], np.float32(zeros[output, group])
-        if width == rows.shape[2]:
+        scale = widen(scales[output, group])
+        if len(table) == 256:
+            scale *= output_scales[output]
+            for index in range(width):
+                rows[row, group, index] = widen(codes[output, group, index]) * scale
+        elif len(table):
+            scale *= output_scales[output]
+            for index in range(width):
+                code = codes[output, group, index]
+                rows[row, group, index] = table[code & 15] * scale
+                rows[row, group, index + width] = table[code >> 4] * scale
+        elif width == rows.shape[2]:
+            zero = np.float32(zeros[output, group])
             for index in range(width):
                 rows[row, group, index] = (np.float32(codes[output, group, index]) - zero) * scale
         else:
+            zero = np.float32(zeros[output, group])
             for index in range(width):
                 code = codes[output, group, index]
                 rows[row, group, index] = (np.float32(np.uint8(code & 15)) - zero) * scale
@@ -53,25 +77,25 @@ def _expand_row(codes: Any, scales: Any, zeros: Any, output: int, rows: Any, row
 
 
 @parallel
-def _expand(codes: Any, scales: Any, zeros: Any, rows: Any) -> None:
-    for output in numba.prange(len(codes)):
-        _expand_row(codes, scales, zeros, output, rows, output)
+def _expand(codes: Any, scales: Any, zeros: Any, table: Any, output_scales: Any, first: int, rows: Any) -> None:
+    for row in numba.prange(len(rows)):
+        _expand_row(codes, scales, zeros, table, output_scales, first + np.int64(row), rows, np.int64(row))
 
 
 @parallel
-def _multiply(x: Any, codes: Any, scales: Any, zeros: Any, group_size: int, y: Any) -> None:
+def _multiply(x: Any, codes: Any, scales: Any, zeros: Any, table: Any, output_scales: Any, size: int, y: Any) -> None:
     for task in numba.prange(-(-len(codes) // OUTPUTS_PER_TASK)):
-        rows = np.empty((1, codes.shape[1], group_size), np.float32)
+        rows = np.empty((1, codes.shape[1], size), np.float32)
         flat = rows.reshape(1, -1)
         for output in range(task * OUTPUTS_PER_TASK, min((task + 1) * OUTPUTS_PER_TASK, len(codes))):
-            _expand_row(codes, scales, zeros, output, rows, 0)
+            _expand_row(codes, scales, zeros, table, output_scales, output, rows, np.int64(0))
             for token in range(len(x)):
                 y[token, output] = dot(x, token, flat, 0)
 
 
 @functools.cache
 def _multiply_one(group_size: int, width: int) -> Callable[..., np.ndarray]:
-    """For one row of x: no weight is stored at all, and zero points leave the inner loop.
+    """For integers and one row of x: no weight is stored at all, and zero points leave the inner loop.
 
     It is compiled for a group's size and its width in bytes, because loops of a known length are a quarter faster.
     """
@@ -99,7 +123,7 @@ def _multiply_one(group_size: int, width: int) -> Callable[..., np.ndarray]:
                         code = codes[output, group, index]
                         product += np.float32(np.uint8(code & 15)) * grouped[group, index]
                         product += np.float32(np.uint8(code >> 4)) * grouped[group, index + width]
-                total += (product - np.float32(zeros[output, group]) * sums[group]) * scales[output, group]
+                total += (product - np.float32(zeros[output, group]) * sums[group]) * widen(scales[output, group])
             y[0, output] = total
         return y
 
@@ -107,17 +131,17 @@ def _multiply_one(group_size: int, width: int) -> Callable[..., np.ndarray]:
 
 
 def packed_matmul(x: torch.Tensor, matrix: PackedMatrix) -> torch.Tensor:
-    if len(x) == 1:
-        multiply = _multiply_one(matrix.group_size, matrix.codes.shape[2])
-        return torch.from_numpy(multiply(x.numpy(), matrix.codes, matrix.scales, matrix.zeros))
+    arrays, (outputs, groups, width) = matrix.arrays, matrix.arrays.codes.shape
+    if len(x) == 1 and len(arrays.zeros):
+        return torch.from_numpy(_multiply_one(matrix.group_size, width)(x.numpy(), *arrays[:3]))
     if len(x) <= FEW_ROWS:
-        y = np.empty((len(x), len(matrix.codes)), np.float32)
-        _multiply(x.contiguous().numpy(), matrix.codes, matrix.scales, matrix.zeros, matrix.group_size, y)
+        y = np.empty((len(x), outputs), np.float32)
+        _multiply(x.contiguous().numpy(), *arrays, matrix.group_size, y)
         return torch.from_numpy(y)
 
     def expanded(block: slice) -> torch.Tensor:
-        rows = np.empty((*matrix.scales[block].shape, matrix.group_size), np.float32)
-        _expand(matrix.codes[block], matrix.scales[block], matrix.zeros[block], rows)
+        rows = np.empty((len(arrays.codes[block]), groups, matrix.group_size), np.float32)
+        _expand(*arrays, block.start, rows)
         return torch.from_numpy(rows).flatten(1)[:, : x.shape[1]]
 
-    return matmul_by_blocks(x, len(matrix.codes), expanded)
+    return matmul_by_blocks(x, outputs, expanded)

@@ -8,27 +8,25 @@ result, the other has the tensor cores.
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 from triton.language.extra.cuda import gdc_wait
 
 from smidgen_kernels.gpu import Gpu, ceil_div
 from smidgen_kernels.packed_matmul import tiles, triton_kernel
-from smidgen_kernels.packed_matmul.output import place_tile, silu_gate, with_aligned_rows
-from smidgen_kernels.packed_matmul.packing import PackedMatrix, expand
+from smidgen_kernels.packed_matmul.expansion import expand
+from smidgen_kernels.packed_matmul.output import GATES, place_tile, with_aligned_rows
+from smidgen_kernels.packed_matmul.packing import PackedMatrix
+from smidgen_kernels.packed_matmul.ring import (
+    await_stores,
+    descriptor,
+    ring_barriers,
+    store_product,
+    sync_warpgroup,
+    tma_load,
+)
 
 ROWS = gl.constexpr(tiles.TALL_ROWS)
 BAND = gl.constexpr(8)
-# Gluon has renamed these since Triton 3.6.
-_sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 
 @gluon.jit
@@ -38,11 +36,11 @@ def _copy_steps(
     GROUPS: tma.tensor_descriptor,
     ring: gl.tuple,
     work: gl.tuple,
-    GROUP: gl.constexpr,
+    SPAN: gl.constexpr,
 ) -> None:
     x_ring, code_ring, group_ring, filled, emptied = ring
     row_tiles, output_tiles, steps, padded_outputs = work
-    WORDS: gl.constexpr = 2 if GROUP == 32 else 1  # group words of each output in a step
+    WORDS: gl.constexpr = (SPAN + 63) // SPAN  # group words of each output in a step
     STEP_BYTES: gl.constexpr = X.block_type.nbytes + 2 * CODES.block_type.nbytes + WORDS * GROUPS.block_type.nbytes
     STAGES: gl.constexpr = x_ring.shape[0]
     count = 0
@@ -53,13 +51,13 @@ def _copy_steps(
             mbarrier.wait(emptied.index(stage), count // STAGES & 1 ^ 1)
             done = filled.index(stage)
             mbarrier.expect(done, STEP_BYTES)
-            _tma_load(X, [row_tile * ROWS, step * 64], done, x_ring.index(stage))
+            tma_load(X, [row_tile * ROWS, step * 64], done, x_ring.index(stage))
             for half in gl.static_range(2):
                 first_code = ((2 * output_tile + half) * steps + step) * 64
-                _tma_load(CODES, [first_code, 0], done, code_ring.index(2 * stage + half))
+                tma_load(CODES, [first_code, 0], done, code_ring.index(2 * stage + half))
             for word in gl.static_range(WORDS):
-                first_word = (step * 64 // GROUP + word) * padded_outputs + output_tile * 128
-                _tma_load(GROUPS, [first_word], done, group_ring.index(2 * stage + word))
+                first_word = (step * 64 // SPAN + word) * padded_outputs + output_tile * 128
+                tma_load(GROUPS, [first_word], done, group_ring.index(4 * stage + word))
             count += 1
 
 
@@ -69,12 +67,15 @@ def _multiply(
     result: gl.shared_memory_descriptor,
     ring: gl.tuple,
     work: gl.tuple,
+    gate: gl.tuple,
     HALF: gl.constexpr,
     BITS: gl.constexpr,
-    GROUP: gl.constexpr,
+    SPAN: gl.constexpr,
+    CODING: gl.constexpr,
 ) -> None:
     PRODUCT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, PRODUCT, 2)
+    BY_OUTPUT: gl.constexpr = gl.SliceLayout(1, OPERAND)
     x_ring, code_ring, group_ring, filled, emptied = ring
     row_tiles, output_tiles, steps, _padded_outputs = work
     STAGES: gl.constexpr = x_ring.shape[0]
@@ -85,29 +86,22 @@ def _multiply(
             stage = count % STAGES
             mbarrier.wait(filled.index(stage), count // STAGES & 1)
             words = code_ring.index(2 * stage + HALF).load(OPERAND)
-            lower = group_ring.index(2 * stage).slice(64 * HALF, 64).load(gl.SliceLayout(1, OPERAND))
-            upper = lower
-            if GROUP == 32:
-                upper = group_ring.index(2 * stage + 1).slice(64 * HALF, 64).load(gl.SliceLayout(1, OPERAND))
-            weights = gl.convert_layout(expand(words, lower, upper, BITS, Y.dtype, True), OPERAND, assert_trivial=True)
+            groups = (  # the compiler merges the loads of one word
+                group_ring.index(4 * stage).slice(64 * HALF, 64).load(BY_OUTPUT),
+                group_ring.index(4 * stage + 16 // SPAN).slice(64 * HALF, 64).load(BY_OUTPUT),
+                group_ring.index(4 * stage + 32 // SPAN).slice(64 * HALF, 64).load(BY_OUTPUT),
+                group_ring.index(4 * stage + 48 // SPAN).slice(64 * HALF, 64).load(BY_OUTPUT),
+            )
+            weights = expand(words, groups, BITS, SPAN, CODING, Y.dtype, True)
+            weights = gl.convert_layout(weights, OPERAND, assert_trivial=True)
             running = warpgroup_mma(weights, x_ring.index(stage).permute((1, 0)), product, is_async=True)
             product = warpgroup_mma_wait(0, (running,))
-            _sync_warpgroup()  # one thread speaks for all four warps
+            sync_warpgroup()  # one thread speaks for all four warps
             mbarrier.arrive(emptied.index(stage))
             count += 1
-
-        tma.store_wait(0)
-        _sync_warpgroup()
-        if Y.block_shape[1] == 32:
-            result.store(gl.permute(silu_gate(product).to(Y.dtype), (1, 0)))
-        else:
-            result.store(gl.permute(product.to(Y.dtype), (1, 0)))
-        fence_async_shared()
-        _sync_warpgroup()
         row_tile, output_tile = place_tile(tile, row_tiles, output_tiles, BAND)
-        _tma_store(Y, [row_tile * ROWS, (2 * output_tile + HALF) * Y.block_shape[1]], result)
-    # Triton's wait covers only the reading of the buffer. The next kernel needs the writes.
-    gl.inline_asm_elementwise("cp.async.bulk.wait_group 0; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+        store_product(Y, result, product, row_tile * ROWS, 2 * output_tile + HALF, gate)
+    await_stores()
 
 
 @gluon.jit(do_not_specialize=["row_tiles", "output_tiles", "steps"])
@@ -120,20 +114,18 @@ def _tall_packed_matmul(
     output_tiles: gl.tensor,
     steps: gl.tensor,
     padded_outputs: gl.tensor,
+    linear: gl.tensor,
+    cubic: gl.tensor,
     BITS: gl.constexpr,
-    GROUP: gl.constexpr,
+    SPAN: gl.constexpr,
+    CODING: gl.constexpr,
 ) -> None:
     STAGES: gl.constexpr = 4 if BITS == 4 else 3  # as many as shared memory holds
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=1)
-        mbarrier.init(emptied.index(stage), count=2)
-    fence_async_shared()
+    filled, emptied = ring_barriers(STAGES)
     ring = (
         gl.allocate_shared_memory(X.dtype, [STAGES, ROWS, 64], X.layout),
         gl.allocate_shared_memory(gl.int16, [2 * STAGES, 64, 4 * BITS], CODES.layout),
-        gl.allocate_shared_memory(gl.int32, [2 * STAGES, 128], GROUPS.layout),
+        gl.allocate_shared_memory(gl.int32, [4 * STAGES, 128], GROUPS.layout),
         filled,
         emptied,
     )
@@ -142,33 +134,27 @@ def _tall_packed_matmul(
     gdc_wait()
     gl.warp_specialize(
         [
-            (_multiply, (Y, results.index(0), ring, work, 0, BITS, GROUP)),
-            (_multiply, (Y, results.index(1), ring, work, 1, BITS, GROUP)),
-            (_copy_steps, (X, CODES, GROUPS, ring, work, GROUP)),
+            (_multiply, (Y, results.index(0), ring, work, (linear, cubic), 0, BITS, SPAN, CODING)),
+            (_multiply, (Y, results.index(1), ring, work, (linear, cubic), 1, BITS, SPAN, CODING)),
+            (_copy_steps, (X, CODES, GROUPS, ring, work, SPAN)),
         ],
         [4, 1],  # warps, and then registers, of the last two
         [232, 40],
     )
 
 
-def _descriptor(tensor: torch.Tensor, *block: int) -> TensorDescriptor:
-    swizzle = block[-1] * tensor.element_size() if len(block) > 1 else 0
-    layout = gl.NVMMASharedLayout(swizzle, 8 * tensor.element_size(), len(block))
-    return TensorDescriptor.from_tensor(tensor, list(block), layout)
-
-
 def tall_packed_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
     def launch(x: torch.Tensor, y: torch.Tensor) -> None:
-        width = 32 if matrix.gated else 64  # of y, for one warpgroup
+        width = 32 if matrix.gate else 64  # of y, for one warpgroup
         row_tiles, output_tiles = ceil_div(len(x), tiles.TALL_ROWS), ceil_div(y.shape[1], 2 * width)
         _tall_packed_matmul[(min(gpu.processors, row_tiles * output_tiles),)](
-            _descriptor(x, tiles.TALL_ROWS, 64), _descriptor(matrix.codes.flatten(0, 2), 64, 4 * matrix.bits),
-            _descriptor(matrix.groups.flatten(), 128), _descriptor(y, tiles.TALL_ROWS, width),
-            row_tiles, output_tiles, matrix.codes.shape[1], matrix.groups.shape[1], matrix.bits, matrix.group_size,
-            maxnreg=168, launch_pdl=True,
+            descriptor(x, tiles.TALL_ROWS, 64), descriptor(matrix.codes.flatten(0, 2), 64, 4 * matrix.bits),
+            descriptor(matrix.groups.flatten(), 128), descriptor(y, tiles.TALL_ROWS, width),
+            row_tiles, output_tiles, matrix.codes.shape[1], matrix.groups.shape[1], *GATES[matrix.gate],
+            matrix.bits, matrix.span, matrix.coding, maxnreg=168, launch_pdl=True,
         )  # fmt: skip
 
-    return with_aligned_rows(x, matrix, launch)
+    return with_aligned_rows(x, matrix.outputs, launch)
 
 
 def packed_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:

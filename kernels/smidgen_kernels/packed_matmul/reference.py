@@ -20,8 +20,8 @@ class QuantizedMatrix:
     output_scales: torch.Tensor | None = None  # float32 [outputs]
 
     @property
-    def outputs(self) -> int:
-        return len(self.codes)
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.inputs
 
     @property
     def nbytes(self) -> int:

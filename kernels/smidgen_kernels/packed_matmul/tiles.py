@@ -1,6 +1,7 @@
 """Which tile the GPU kernel uses, and into how many parts it splits the inputs. Hopper's were tuned on an H100."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from smidgen_kernels.gpu import Gpu, ceil_div
@@ -21,6 +22,7 @@ class Tile(NamedTuple):
     # Registers that each thread claims, needed or not. A chained kernel's programs start wherever there is room,
     # and lean ones pile up on the processors that came free first; this leaves room for `resident` only.
     registers: int | None = None
+    warps: int = 4
 
 
 # By rows. Of two with the same rows, the second is for matrices with so many outputs that it fills the card unsplit.
@@ -43,6 +45,9 @@ PORTABLE_TILES = (
     Tile(64, 128, 64, 4, 4, 2),
     Tile(128, 128, 64, 3, 1, 2),
 )
+# Fewer for experts, whose rows are only guessed.
+HOPPER_EXPERT_TILES = tuple(HOPPER_TILES[index] for index in (0, 1, 3, 5, 7, 8))
+PORTABLE_EXPERT_TILES = tuple(PORTABLE_TILES[index] for index in (0, 2, 3))
 _TALL_TILE_GAIN = 1.15  # its speed over that of the tile before it, when both fill the card
 
 
@@ -50,15 +55,17 @@ def tiles_for(gpu: Gpu) -> tuple[Tile, ...]:
     return HOPPER_TILES if gpu.is_hopper else PORTABLE_TILES
 
 
-@functools.lru_cache(maxsize=1 << 16)
-def choose(gpu: Gpu, rows: int, outputs: int, inputs: int) -> tuple[Tile, int]:
+def expert_tiles_for(gpu: Gpu) -> tuple[Tile, ...]:
+    return HOPPER_EXPERT_TILES if gpu.is_hopper else PORTABLE_EXPERT_TILES
+
+
+def choose_among(tiles: tuple[Tile, ...], gpu: Gpu, rows: int, outputs: int, inputs: int) -> tuple[Tile, int]:
     def programs(tile: Tile) -> int:
         return ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs)
 
     def waves(tile: Tile) -> int:
         return ceil_div(programs(tile), gpu.processors * tile.resident)
 
-    tiles = tiles_for(gpu)
     height = next((tile.rows for tile in tiles if rows <= tile.rows), tiles[-1].rows)
     tile, *wide = (tile for tile in tiles if tile.rows == height)
     if wide and programs(wide[0]) >= 1.25 * gpu.processors:
@@ -70,11 +77,24 @@ def choose(gpu: Gpu, rows: int, outputs: int, inputs: int) -> tuple[Tile, int]:
     return tile, max(1, min(tile.max_split, gpu.processors * tile.resident // programs(tile), worthwhile))
 
 
-def rows_covering_choices(gpu: Gpu, max_rows: int, outputs: int, inputs: int) -> list[int]:
-    """A row count for each choice that a matrix can meet. A choice changes only after a multiple of 8 rows."""
-    padded_outputs, counts = ceil_div(outputs, OUTPUT_PADDING) * OUTPUT_PADDING, dict[tuple[Tile, int], int]()
-    for rows in range(7, max_rows + 8, 8):
-        choice = choose(gpu, rows, padded_outputs, inputs)
-        if choice not in counts or rows * outputs <= _LARGEST_TEST:  # races show under load, so take the most rows
-            counts[choice] = rows
-    return [1, *counts.values()]
+@functools.lru_cache(maxsize=1 << 16)
+def choose(gpu: Gpu, rows: int, outputs: int, inputs: int) -> tuple[Tile, int]:
+    return choose_among(tiles_for(gpu), gpu, rows, outputs, inputs)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def choose_for_experts(gpu: Gpu, rows: int, outputs: int, inputs: int, experts: int) -> tuple[Tile, int]:
+    """As for one matrix with the outputs of all busy experts, and half as many rows again as one has on average."""
+    busy = min(experts, rows)
+    return choose_among(expert_tiles_for(gpu), gpu, ceil_div(3 * rows, 2 * busy), busy * outputs, inputs)
+
+
+def rows_covering_choices(choice: Callable[[int, int], object], max_rows: int, outputs: int) -> list[int]:
+    """A row count for each `choice(rows, padded outputs)` that a matrix can meet."""
+    padded_outputs, counts = ceil_div(outputs, OUTPUT_PADDING) * OUTPUT_PADDING, dict[object, int]()
+    # Past the first few, a choice lasts at least 8 rows.
+    for rows in (*range(1, min(max_rows, 15)), *range(7, max_rows + 8, 8)):
+        chosen = choice(rows, padded_outputs)
+        if chosen not in counts or rows * outputs <= _LARGEST_TEST:  # races show under load, so take the most rows
+            counts[chosen] = rows
+    return sorted({1, *counts.values()})

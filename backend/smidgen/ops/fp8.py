@@ -1,0 +1,49 @@
+"""Linear layers that round their inputs to FP8 too, on a GPU that has that arithmetic."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from smidgen.ops.linear import Linear, Matmul, matrix_of
+from smidgen.ops.selection import Operation, Run, gluon_kernel, kernel_module, triton_kernel
+from smidgen.ops.target import Target
+from smidgen.weights import FloatWeight
+from smidgen_kernels.fp8_matmul.reference import BLOCK, Fp8Matrix, fp8_matmul
+
+
+def rounds_inputs(target: Target, weight: FloatWeight) -> bool:
+    """Otherwise the weights are expanded, and the inputs stay as they are."""
+    has_arithmetic = target.device.type == "cuda" and target.gpu.capability >= 89
+    return has_arithmetic and target.fp8_arithmetic and weight.input_scale is not None and weight.group_size == BLOCK
+
+
+def fp8_matrix(weight: FloatWeight) -> Fp8Matrix:
+    blocked = not torch.equal(*weight.scales.aminmax(dim=1))
+    return Fp8Matrix(matrix_of(weight), None if weight.input_scale == "dynamic" else weight.input_scale, blocked)
+
+
+def _reference(target: Target, linear: Linear[Fp8Matrix]) -> Run:
+    return Matmul(fp8_matmul, linear.weight, linear.activate)
+
+
+def _on_gpu(module: str, target: Target, linear: Linear[Fp8Matrix]) -> Run:
+    gate, activate = linear.fused
+    packed = kernel_module("fp8_matmul.packing").pack(linear.weight, target.dtype, gate)
+    return Matmul(partial(kernel_module(f"fp8_matmul.{module}").fp8_matmul, gpu=target.gpu), packed, activate)
+
+
+def _cases(target: Target, linear: Linear[Fp8Matrix]) -> Iterator[tuple[torch.Tensor]]:
+    outputs, inputs = linear.weight.weights.shape
+    by_block = kernel_module("fp8_matmul.packing").sums_by_block(linear.weight, target.dtype)
+    choice = partial(kernel_module("fp8_matmul.tiles").choose, target.gpu, inputs=inputs, by_block=by_block)
+    counts = kernel_module("packed_matmul.tiles").rows_covering_choices(choice, target.max_tokens, outputs)
+    return ((target.random(rows, inputs),) for rows in counts)
+
+
+FP8_MATMUL = Operation(
+    "fp8_matmul",
+    _reference,
+    (gluon_kernel(partial(_on_gpu, "gluon_kernel")), triton_kernel(partial(_on_gpu, "triton_kernel"))),
+    _cases,
+)

@@ -1,0 +1,46 @@
+"""The GPU kernels' layout. The tensor cores read FP8 from shared memory as it is, so rows are only padded."""
+
+from dataclasses import dataclass
+
+import torch
+
+from smidgen_kernels.fp8_matmul.reference import BLOCK, Fp8Matrix
+from smidgen_kernels.packed_matmul.packing import arranged
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    codes: torch.Tensor  # e4m3 [outputs, inputs], padded
+    scales: torch.Tensor  # float32 [blocks of inputs, or 1; outputs], padded
+    outputs: int  # of the result, so half the rows when gated
+    input_scale: float | None
+    gate: str | None
+    # Whether each block's sum is moved to float32. Hopper's tensor cores add FP8 products with about the precision of
+    # bfloat16, which is not enough for float16.
+    by_block: bool
+
+    @property
+    def blocked(self) -> bool:
+        return len(self.scales) > 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+
+def sums_by_block(matrix: Fp8Matrix, dtype: torch.dtype) -> bool:
+    return matrix.blocked or dtype == torch.float16
+
+
+def pack(matrix: Fp8Matrix, dtype: torch.dtype, gate: str | None) -> PackedMatrix:
+    weights = matrix.weights
+    assert weights.output_scales is not None
+    scales = (weights.scales if matrix.blocked else weights.scales[:, :1]) * weights.output_scales[:, None]
+    return PackedMatrix(
+        arranged(weights.codes, weights.scales.shape[1] * BLOCK, gate).contiguous().view(torch.float8_e4m3fn),
+        arranged(scales, scales.shape[1], gate).T.contiguous(),
+        len(weights.codes) // (2 if gate else 1),
+        matrix.input_scale,
+        gate,
+        sums_by_block(matrix, dtype),
+    )

@@ -1,0 +1,59 @@
+"""Rounds x to FP8, with the very operations of the reference: one step of FP8 is far more than any tolerance."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from smidgen_kernels.fp8_matmul import reference
+from smidgen_kernels.fp8_matmul.packing import PackedMatrix
+from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div, power_of_two
+
+BLOCK, LARGEST = tl.constexpr(reference.BLOCK), tl.constexpr(reference.LARGEST)
+SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
+
+
+class Rounded(NamedTuple):
+    codes: torch.Tensor  # e4m3 [rows, inputs], padded like the matrix
+    scales: torch.Tensor  # float32 [blocks of inputs, or 1; rows], padded to 16 rows
+    dtype: torch.dtype  # of x
+
+
+@triton.jit
+def _round_rows(
+    X: tl.tensor,
+    CODES: tl.tensor,
+    SCALES: tl.tensor,
+    inputs: tl.tensor,
+    padded_inputs: tl.tensor,
+    padded_rows: tl.tensor,
+    static_scale: tl.tensor,
+    BLOCKS: tl.constexpr,
+    BLOCKED: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    row, block = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCKS)[:, None]
+    column = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    await_inputs(CHAINED)
+    x = tl.load(X + row * inputs + column, column < inputs, 0.0).to(tl.float32)
+    largest = tl.max(tl.abs(x), 1, keep_dims=True) if BLOCKED else tl.max(tl.abs(x))
+    scale = tl.where(static_scale > 0, static_scale, tl.maximum(largest * (1 / LARGEST), SMALLEST_SCALE))
+    scaled = x * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)
+    tl.store(CODES + row * padded_inputs + column, scaled.to(tl.float8e4nv), column < padded_inputs)  # saturates
+    if BLOCKED:
+        tl.store(SCALES + block * padded_rows + row, scale, block * BLOCK < padded_inputs)
+    else:
+        tl.store(SCALES + row, scale)
+
+
+def round_rows(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> Rounded:
+    rows, padded_inputs = len(x), matrix.codes.shape[1]
+    codes = matrix.codes.new_empty(rows, padded_inputs)
+    scales = matrix.scales.new_empty(len(matrix.scales), ceil_div(rows, 16) * 16)
+    blocks = max(8, power_of_two(padded_inputs // reference.BLOCK))
+    _round_rows[(rows,)](
+        x, codes, scales, x.shape[1], padded_inputs, scales.shape[1], matrix.input_scale or 0.0, blocks,
+        matrix.blocked, num_warps=min(16, max(4, blocks // 4)), **gpu.chaining,
+    )  # fmt: skip
+    return Rounded(codes, scales, x.dtype)

@@ -1,0 +1,45 @@
+"""The FP8 kernels' tiles. Hopper's were tuned on an H100."""
+
+import functools
+
+from smidgen_kernels.gpu import Gpu, ceil_div
+from smidgen_kernels.packed_matmul.tiles import Tile, choose_among
+
+# With each one's time for a wave of programs, relative to the others'.
+HOPPER_TILES = {
+    Tile(16, 64, 256, 5, 4, 2): 22,
+    Tile(32, 64, 256, 5, 4, 2): 23,
+    Tile(64, 64, 256, 5, 4, 1): 25,
+    Tile(128, 64, 256, 4, 1, 1): 29,
+    Tile(128, 128, 128, 6, 1, 1, warps=8): 43,
+    Tile(256, 128, 128, 4, 1, 1, warps=8): 80,
+}
+# These fit the 99 KB of shared memory that an L4 gives to a block.
+PORTABLE_TILES = (Tile(16, 64, 128, 4, 6, 3), Tile(64, 64, 128, 3, 4, 2), Tile(128, 128, 128, 3, 1, 1, warps=8))
+FEW_ROWS = 64  # up to here, a matmul only waits for its weights
+
+
+def tiles_for(gpu: Gpu, by_block: bool) -> tuple[Tile, ...]:
+    """Summing by block takes a second accumulator, for which the tallest tile has no registers."""
+    if not gpu.is_hopper:
+        return PORTABLE_TILES
+    if not by_block:
+        return tuple(HOPPER_TILES)
+    *tiles, _tallest = HOPPER_TILES
+    return tuple(tile._replace(depth=128, stages=min(8, tile.stages * tile.depth // 128)) for tile in tiles)
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def choose(gpu: Gpu, rows: int, outputs: int, inputs: int, by_block: bool) -> tuple[Tile, int]:
+    def programs(tile: Tile) -> int:
+        return ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs)
+
+    tiles = tiles_for(gpu, by_block)
+    if not gpu.is_hopper:
+        return choose_among(tiles, gpu, rows, outputs, inputs)
+    if rows <= FEW_ROWS:
+        tile = next(tile for tile in tiles if rows <= tile.rows)
+        worthwhile = inputs // max(4096, 128 * tile.rows)
+        return tile, max(1, min(tile.max_split, gpu.processors // programs(tile), worthwhile))
+    times = {tile: time for tile, time in zip(tiles, HOPPER_TILES.values(), strict=False) if tile.rows >= FEW_ROWS}
+    return min(times, key=lambda tile: ceil_div(programs(tile), gpu.processors) * times[tile]), 1
