@@ -105,9 +105,9 @@ def test_the_tensors_decide_the_group_size(tmp_path, caplog):
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     edit_config(tmp_path, quantization_config=settings | {"group_size": 1, "bits": 8, "sym": True})
     assert_equals(model, tmp_path)
-    assert "say group_size 1, but the tensors of model.layers.0.self_attn.q_proj have -1" in caplog.text
-    assert "say bits 8, but the tensors of model.layers.0.self_attn.q_proj have 4" in caplog.text
-    assert "say sym True, but the tensors" in caplog.text
+    assert "says group_size 1, but the tensors of model.layers.0.self_attn.q_proj have -1" in caplog.text
+    assert "says bits 8, but the tensors of model.layers.0.self_attn.q_proj have 4" in caplog.text
+    assert "says sym True, but the tensors" in caplog.text
 
 
 def test_the_format_may_stand_in_quantize_config_alone(tmp_path):
