@@ -157,6 +157,7 @@ STATE = "weight.quant_state.bitsandbytes__nf4"
         (W4A16, "weight_g_idx", lambda tensor: tensor - 1, "names groups -1 to 6"),
         (NVFP4, "weight_global_scale", lambda tensor: tensor * 0, "must be above 0"),
         ("ct-llama-mxfp4a16-tf5", "weight_scale", lambda tensor: with_first(tensor, 0xFF), "holds NaN"),
+        (NVFP4, "weight_scale", lambda tensor: tensor.view(torch.uint8), "weight_scale is torch.uint8"),
         (INT8, "weight_format", lambda tensor: tensor + 2, r"is 2 \(col_turing\)"),
         (NF4, "weight", lambda tensor: tensor[:-1], "has 32767 bytes; expected 32768"),
         (NF4, STATE, lambda tensor: tensor[:-5], "does not hold JSON"),

@@ -93,13 +93,14 @@ def test_a_wrong_width_in_the_settings_is_not_taken_for_mixed_widths(tmp_path, c
     assert "config.json says bits 8, but the tensors of a have 4" in caplog.text
 
 
-def test_asymmetric_v2_that_is_called_v1(tmp_path, caplog):
-    parts, weight = module(4, [0])
-    check(tmp_path, {"checkpoint_format": "gptq_v2"}, a=(parts, weight))
-    assert caplog.text == ""
-    (tmp_path / "config.json").write_text("{}")
-    Checkpoint(tmp_path, "auto", torch.device("cpu")).stored_weight("a", SIZE, SIZE)
-    assert "off centre as gptq, and not as gptq_v2" in caplog.text
+@pytest.mark.parametrize(("written", "other"), [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])
+def test_asymmetric_zero_points_whose_format_is_misnamed(tmp_path, written, other):
+    modules = {name: module(4, [0] if written == "gptq_v2" else None) for name in "abc"}
+    check(tmp_path, {"checkpoint_format": written}, **modules)
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"checkpoint_format": other}}))
+    checkpoint = Checkpoint(tmp_path, "auto", torch.device("cpu"))
+    with pytest.raises(CheckpointError, match=f"off centre when read as {other}, and not as {written}"):
+        [checkpoint.stored_weight(name, SIZE, SIZE) for name in modules]
 
 
 def test_each_module_is_compared_with_its_own_override(tmp_path, caplog):

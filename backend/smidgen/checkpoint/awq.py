@@ -14,6 +14,7 @@ from smidgen.checkpoint.tensors import Tensors
 from smidgen.weights import DenseWeight, IntWeight, Weight, pack_codes
 
 BITS = 4
+GEMM_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the outputs in a word, from its lowest field
 AFTER_ACTIVATION = ("c_proj", "dense_4h_to_h")  # the second layer of an MLP that has no gate
 
 
@@ -40,9 +41,10 @@ class AwqSettings(BaseModel):
 
 
 def _by_output(words: torch.Tensor, outputs: int) -> torch.Tensor:
-    """From the lowest, a gemm word holds outputs 0, 2, 4, 6, 1, 3, 5, 7. Returns uint8 [outputs, rows of words]."""
-    fields = unpack_fields(words, BITS, 8 * words.shape[1]).unflatten(1, (-1, 2, 4))
-    return fields.permute(1, 3, 2, 0).flatten(0, 2)[:outputs].contiguous()
+    """The fields of gemm words, as uint8 [outputs, rows of words]."""
+    columns = words.T.contiguous()  # an eighth of the elements that there will be
+    fields = [(columns >> BITS * GEMM_ORDER.index(output)).byte() & 15 for output in range(8)]
+    return torch.stack(fields, 1).flatten(0, 1)[:outputs]
 
 
 class AwqReader(FormatReader):

@@ -49,7 +49,7 @@ class CompressedTensorsReader(FormatReader):
         block, input_scale = rounding.block(outputs, inputs), self._input_scale(module, group)
         if rounding.type == "int":
             return self._read_integers(module, outputs, inputs, rounding, block)
-        scales = self._float_scales(module, outputs, inputs, block)
+        scales = self._float_scales(module, outputs, inputs, rounding)
         if rounding.is_fp8:
             return read_e4m3(self.tensors, module, inputs, scales, block[1], input_scale)
         codes = self.tensors.read(f"{module}.weight_packed", (outputs, -(-inputs // 2)), [torch.uint8])
@@ -64,15 +64,16 @@ class CompressedTensorsReader(FormatReader):
             return None
         if weights.is_fp8 and activations.is_fp8 and weights.strategy != "group":
             return "dynamic" if activations.dynamic else read_static_scale(self, f"{module}.input_scale")
-        scheme = f"{activations.type}{activations.num_bits} inputs to {weights.type}{weights.num_bits} weights"
-        self.say_once("weight-only", f"The checkpoint allows {scheme}. They are left unquantized.", logging.INFO)
+        scheme = f"{weights.type}{weights.num_bits} weights with {activations.type}{activations.num_bits} activations"
+        self.say_once(scheme, f"Running {scheme} weight-only: the activations stay unquantized.", logging.INFO)
         return None
 
-    def _float_scales(self, module: str, outputs: int, inputs: int, block: Block) -> torch.Tensor:
+    def _float_scales(self, module: str, outputs: int, inputs: int, rounding: WeightRounding) -> torch.Tensor:
         tensors, name, zeros = self.tensors, f"{module}.weight_scale", f"{module}.weight_zero_point"
         if zeros in tensors and tensors.read_bytes(zeros).any():
             raise tensors.error(zeros, "is not 0, and float weights with zero points are not served")
-        scales = read_grid(tensors, name, outputs, inputs, block, [*FLOATS, torch.float8_e4m3fn, torch.uint8])
+        dtypes = [torch.uint8] if rounding.has_exponent_scales else [*FLOATS, torch.float8_e4m3fn]
+        scales = read_grid(tensors, name, outputs, inputs, rounding.block(outputs, inputs), dtypes)
         if scales.dtype != torch.uint8:
             return scales.bfloat16() if scales.dtype == torch.float8_e4m3fn else scales
         if scales.max() == 0xFF:

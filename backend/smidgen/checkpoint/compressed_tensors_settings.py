@@ -40,6 +40,7 @@ class WeightRounding(Rounding):
     strategy: Literal["tensor", "channel", "group", "tensor_group", "block"] | None = None
     group_size: PositiveInt | Literal[-1] | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
+    scale_dtype: str | None = None
     actorder: bool | Literal["group", "dynamic", "weight", "static"] | None = None
 
     @field_validator("block_structure", mode="before")
@@ -61,6 +62,12 @@ class WeightRounding(Rounding):
     @property
     def shuffles_groups(self) -> bool:
         return self.actorder in (True, "group", "dynamic")
+
+    @property
+    def has_exponent_scales(self) -> bool:
+        """MXFP4 and MXFP8."""
+        is_mxfp4 = (self.num_bits, self.strategy, self.group_size) == (4, "group", 32)
+        return self.type == "float" and (is_mxfp4 or self.scale_dtype == "torch.uint8")
 
     def block(self, outputs: int, inputs: int) -> Block:
         if self.strategy == "block" and self.block_structure:

@@ -14,7 +14,7 @@ from smidgen.checkpoint.gptq_zeros import (
     USES_EACH_MODULES_WIDTH,
     WORD_OFFSETS,
     StoredZeros,
-    is_far_likelier,
+    relative_spread,
 )
 from smidgen.checkpoint.groups import check_groups, consecutive_groups, find_group_size
 from smidgen.checkpoint.json_fields import parse_json
@@ -34,6 +34,7 @@ class GptqReader(FormatReader):
         super().__init__(tensors, stated)
         by_file = {source: parse_json(GptqSettings, each, source) for source, each in stated.items()}
         self._settings = GptqSettings.merge(by_file)
+        self._off_centre_lead = 0  # asymmetric modules that suit the other format, less those that do not
         self._claims: Claims = {
             key: {source: value for source, each in by_file.items() if (value := getattr(each, key)) is not None}
             for key in ModuleSettings.model_fields
@@ -116,13 +117,7 @@ class GptqReader(FormatReader):
             )
         if version == "gptq":
             self._refuse_doubtful_v1(name, stored, zeros)
-        other, other_zeros = ("gptq_v2", stored.as_v2()) if version == "gptq" else ("gptq", stored.as_v1())
-        if is_far_likelier(other_zeros, zeros, stored.bits):
-            self.say_once(
-                "format",
-                f"The zero points of {module} are off centre as {version}, and not as {other}. "
-                "If the output is poor, checkpoint_format is wrong.",
-            )
+        self._refuse_misnamed_format(name, stored, zeros)
         self._compare(claims, "sym", False, module)
         return zeros
 
@@ -159,13 +154,25 @@ class GptqReader(FormatReader):
                 widths.add(32 * words // max(outputs, 1))
         return widths
 
+    def _refuse_misnamed_format(self, name: str, stored: StoredZeros, zeros: torch.Tensor) -> None:
+        """Zero points that are off centre by 1 may be one module's own, but not those of most modules."""
+        version = self._settings.checkpoint_format
+        other, other_zeros = ("gptq_v2", stored.as_v2()) if version == "gptq" else ("gptq", stored.as_v1())
+        self._off_centre_lead += 1 if relative_spread(other_zeros, zeros, stored.bits) < 0.8 else -1
+        if self._off_centre_lead == 3:
+            raise self.tensors.error(
+                name,
+                f"and others give zero points that are off centre when read as {version}, and not as {other}. "
+                f"If they were written as {other}, say so in checkpoint_format",
+            )
+
     def _refuse_doubtful_v1(self, name: str, stored: StoredZeros, zeros: torch.Tensor) -> None:
         """`meta` may be absent or stale, so the zero points must also look right."""
         faults = {3} if stored.bits == 3 else set()
         if len(self._widths) > 1 and self._settings.bits in WORD_OFFSETS:
             faults.add(self._settings.bits)
         readings = [stored.as_v1(), *map(stored.with_offsets_of, faults)] if faults else []
-        if any(is_far_likelier(reading, zeros, stored.bits) for reading in readings):
+        if any(relative_spread(reading, zeros, stored.bits) < 2 / 3 for reading in readings):
             raise self.tensors.error(
                 name,
                 "does not give likely zero points. Some versions of GPTQModel store them wrongly at 3 bits or in a "

@@ -40,9 +40,9 @@ class StoredZeros:
         return bool((self.words >> 32 - 2 * self.bits == -1).any())
 
 
-def is_far_likelier(zeros: torch.Tensor, than: torch.Tensor, bits: int) -> bool:
-    """Weights lie about evenly on both sides of 0, so rightly read zero points crowd the middle of their range."""
-    if zeros.numel() < 512:  # so few could do that by chance
-        return False
-    spread, other_spread = ((each.float() - (2**bits - 1) / 2).square().mean() for each in (zeros, than))
-    return bool(spread < other_spread * 2 / 3)
+def relative_spread(zeros: torch.Tensor, others: torch.Tensor, bits: int) -> float:
+    """Well below 1 if `zeros` is the right reading: weights lie on both sides of 0, so zero points crowd the middle."""
+    if zeros.numel() < 512:  # too few to tell
+        return 1
+    spread, other_spread = ((each.float() - (2**bits - 1) / 2).square().mean() for each in (zeros, others))
+    return float(spread / other_spread)
