@@ -46,7 +46,7 @@ def test_on_the_cpu(tmp_path, monkeypatch, caplog, broken, cause):
 
 
 def test_a_gpu_that_torch_cannot_use_is_reported(tiny_llama, monkeypatch, caplog):
-    monkeypatch.setattr("smidgen.runner.startup.NVIDIA_DRIVER", tiny_llama)  # any path that exists
+    monkeypatch.setattr("smidgen.runner.device.NVIDIA_DRIVER", tiny_llama)  # any path that exists
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert Core(tiny_llama, "auto").ready.device == "cpu"
     assert "Serving on the CPU: this machine has an NVIDIA driver, but torch" in caplog.text

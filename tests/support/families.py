@@ -21,7 +21,9 @@ def longrope(name, pairs):
         "short_factor": [1 + pair / 20 for pair in range(pairs)],
         "long_factor": [2.0 + pair for pair in range(pairs)],
     }
-    return {"original_max_position_embeddings": SHORT_CONTEXT, "rope_scaling": {"type": name, **factors}}
+    length = {"original_max_position_embeddings": SHORT_CONTEXT}
+    # Under the name su, transformers 5.17 does not find the length at the top level.
+    return length | {"rope_scaling": {"type": name, **factors} | (length if name == "su" else {})}
 
 
 # As transformers 4 wrote them. Saving the model gives the style of transformers 5.

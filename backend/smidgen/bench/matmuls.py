@@ -53,13 +53,15 @@ def _humming(weight: Quantized) -> Layer:
     return partial(layer, use_pdl=True) if isinstance(weight, FloatWeight) else layer
 
 
+_rounded_once = cache(FloatWeight.to_fp8)  # for all layers, since only the first block runs before a graph is recorded
+
+
 def _scaled_mm(weight: Quantized, fast_sums: bool) -> Layer:
     """Its inputs are rounded to FP8 once, outside the timing. The other kernels round theirs in every call."""
     codes, scales = weight.codes.clone().view(torch.float8_e4m3fn).T, weight.scales.T.contiguous()
-    rounded = cache(FloatWeight.to_fp8)
 
     def multiply(x: torch.Tensor) -> torch.Tensor:
-        x_codes, x_scales = rounded(x).codes.view(torch.float8_e4m3fn), rounded(x).scales
+        x_codes, x_scales = _rounded_once(x).codes.view(torch.float8_e4m3fn), _rounded_once(x).scales
         return torch._scaled_mm(x_codes, codes, x_scales, scales, out_dtype=x.dtype, use_fast_accum=fast_sums)
 
     return multiply

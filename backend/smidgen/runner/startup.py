@@ -1,40 +1,23 @@
 """From a config to a runner that is ready: device, kernels, weights, cache and graphs."""
 
-import logging
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
 from smidgen.checkpoint import Checkpoint
 from smidgen.config import ModelConfig
 from smidgen.errors import ConfigError
+from smidgen.group import Group
 from smidgen.messages import Load, Progress, Ready
 from smidgen.model.config_json import read_spec
 from smidgen.model.loading import layer_shape, load_decoder
 from smidgen.model.spec import ModelSpec
 from smidgen.ops import Ops, Target
-from smidgen.runner import host
+from smidgen.runner.device import choose_device
 from smidgen.runner.graphs import graph_sizes
 from smidgen.runner.memory import GIB, size_cache
 from smidgen.runner.runner import Runner
 from smidgen.step import PAGE_SIZE
-
-log = logging.getLogger(__name__)
-
-NVIDIA_DRIVER = Path("/dev/nvidiactl")
-
-
-def _choose_device(config: ModelConfig) -> torch.device:
-    if config.device != "cpu" and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    cause = f"torch {torch.__version__} {'finds no usable GPU' if torch.version.cuda else 'was built without CUDA'}"
-    if config.device == "cuda":
-        raise ConfigError(f"device is cuda, but {cause}; allowed here: auto, cpu")
-    if config.device == "auto" and NVIDIA_DRIVER.exists():
-        log.warning("Serving on the CPU: this machine has an NVIDIA driver, but %s.", cause)
-    torch.set_num_threads(min(torch.get_num_threads(), host.core_limit() or torch.get_num_threads()))
-    return torch.device("cpu")
 
 
 def _choose_dtype(config: ModelConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
@@ -65,12 +48,13 @@ def _step_limits(config: ModelConfig, device: torch.device) -> tuple[int, int]:
     return min(config.max_batch_size or requests, tokens), tokens
 
 
-def start_runner(load: Load, report: Callable[[Progress], None]) -> tuple[Runner, Ready]:
+def start_runner(load: Load, report: Callable[[Progress], None], group: Group | None = None) -> tuple[Runner, Ready]:
     config, spec = load.config, read_spec(load.folder)
     max_context = config.max_context or spec.max_context
     if max_context > spec.max_context:
         raise ConfigError(f"max_context is {max_context}, but the model allows at most {spec.max_context}")
-    device = _choose_device(config)
+    group = group or Group(choose_device(config))
+    device = group.device
     max_batch_size, max_step_tokens = _step_limits(config, device)
     target = Target(device, _choose_dtype(config, spec, device), max_step_tokens, config.fp8_arithmetic)
     checkpoint = Checkpoint(load.folder, config.quantization, device)
