@@ -104,3 +104,8 @@ def test_a_write_that_fails_leaves_no_model(original, out):
     status, output = quantize(original, out, "--scheme", "fp8", largest_file=500_000)
     assert status == 1 and f"cannot write {out}" in output and "File too large" in output, output
     assert not list(out.parent.iterdir())
+
+
+def test_a_disk_without_room_is_refused(out):
+    with pytest.raises(ConfigError, match=r"out needs about .* MB, and its disk has"), claim(out) as destination:
+        destination.require_room(shutil.disk_usage(out.parent).total)

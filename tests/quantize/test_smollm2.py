@@ -9,6 +9,7 @@ import torch
 
 from smidgen import Engine, ModelConfig
 from smidgen.checkpoint.reader import LOAD_TIME_SCHEMES
+from smidgen.model.config_json import read_spec
 from smidgen.quantize.job import SAMPLE_TOKENS
 from smidgen.quantize.loaded import LoadedModel
 from smidgen.quantize.quality import compare
@@ -46,7 +47,7 @@ def quantize_and_ask(smollm2, text, out, *flags):
 @torch.no_grad()
 def test_gptq_beats_int4_at_the_same_group_size(smollm2, text, tmp_path, monkeypatch):
     report = quantize_and_ask(smollm2, text, tmp_path / "gptq", "--scheme", "gptq")
-    samples = Texts(smollm2, SAMPLE_TOKENS).evaluation(text)
+    samples = Texts(smollm2, SAMPLE_TOKENS, read_spec(smollm2).vocab_size).evaluation(text)
 
     def predictions(quantization):
         config = ModelConfig(model=smollm2, quantization=quantization)

@@ -14,12 +14,14 @@ _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["smidgen.quantize.pipeline", "smidgen.quantize.compressor"])
 
 
-def _main(arguments, log, largest_file):
+def _main(arguments, log, largest_file=None, bits=None):
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     if largest_file:
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+    if bits:
+        sys.modules["smidgen.quantize.recipes"].BITS = bits
     sys.exit(main(["quantize", *arguments]))
 
 
@@ -45,9 +47,9 @@ class Run:
 
 
 @contextlib.contextmanager
-def started(*arguments, largest_file=None):
+def started(*arguments, **settings):
     with tempfile.NamedTemporaryFile("r") as log:
-        process = _PROCESSES.Process(target=_main, args=(list(map(str, arguments)), log.name, largest_file))
+        process = _PROCESSES.Process(target=_main, args=(list(map(str, arguments)), log.name), kwargs=settings)
         process.start()
         try:
             yield Run(process, log)
@@ -56,6 +58,6 @@ def started(*arguments, largest_file=None):
             process.join()
 
 
-def quantize(*arguments, **limits):
-    with started(*arguments, **limits) as run:
+def quantize(*arguments, **settings):
+    with started(*arguments, **settings) as run:
         return run.finish()

@@ -1,6 +1,7 @@
 """Runs llmcompressor on the original, and saves what it makes."""
 
 import contextlib
+import errno
 import json
 import logging
 import os
@@ -15,7 +16,7 @@ import loguru
 import torch
 import transformers
 from compressed_tensors.utils import patch_attr
-from llmcompressor.modeling.moe.linearize import load_quantizable_moe
+from llmcompressor.modeling.moe.linearize import linearize_moe, load_quantizable_moe
 from llmcompressor.pipelines.cache import IntermediatesCache
 from safetensors import SafetensorError
 from torch.utils.data import DataLoader
@@ -23,6 +24,7 @@ from torch.utils.data import DataLoader
 from smidgen.errors import CheckpointError, EngineError, SmidgenError
 from smidgen.model_files import read_json
 from smidgen.quantize.job import Sample
+from smidgen.quantize.original import INDEX_FILE
 from smidgen.quantize.progress import Show
 from smidgen.quantize.recipes import awq_mappings, keeping_mixtral_names, recipe
 
@@ -31,10 +33,13 @@ log = logging.getLogger(__name__)
 HEAD = "lm_head"
 SHARD_SIZE = "5GB"
 _LOCAL = {"trust_remote_code": False, "local_files_only": True}
+_TEXT_HALF = {r"^language_model\.": "", r"^model\.language_model\.": "model."}  # of a multimodal Gemma 3
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 _DENSE = re.compile(rf"{HEAD}|.*\.(gate|router)")  # the head and the experts' routers are the most sensitive
 # llmcompressor's other warnings are passed on: one says that GPTQ fell back on plain rounding.
 _ROUTINE_WARNINGS = re.compile(
     "No accelerator|execution device|tokenizer parallelism|incompatible shapes|being linearized"
+    "|original config|modify config"
 )
 
 
@@ -44,10 +49,6 @@ class Compressor:
         self._folder, self._scheme, self._group_size = folder, scheme, group_size
         with _quietly(f"transformers {transformers.__version__}, which llmcompressor needs, cannot read config.json"):
             self._config = transformers.AutoConfig.from_pretrained(folder, **_LOCAL)
-        if self._config.get_text_config() is not self._config:
-            raise CheckpointError(
-                f"a {self._config.model_type} model has parts beside the text model, so it is refused"
-            )
         if scheme == "awq":
             awq_mappings(self._config)
 
@@ -55,34 +56,47 @@ class Compressor:
         """Raises OSError if the files cannot be written."""
         with _quietly(f"llmcompressor cannot apply {self._scheme} to this {self._config.model_type} model"):
             model = self._load()
-            stored_dtype = model.dtype
-            with contextlib.ExitStack() as patches:
-                if samples and device == "cpu":
-                    model.float()  # most CPUs have no half-precision arithmetic, and would take many times as long
-                    # AWQ pins memory for faster copies to a GPU, which raises where there is none.
-                    patches.enter_context(patch_attr(IntermediatesCache, "pin_memory", lambda *_: None))
+            with _on_a_cpu(model) if samples and device == "cpu" else contextlib.nullcontext():
                 self._quantize(model, samples, show)
-            model.to(stored_dtype)
             log.info("Writing the weights")
             try:
                 model.save_pretrained(result, save_compressed=True, max_shard_size=SHARD_SIZE)
             except SafetensorError as error:
-                raise OSError(str(error)) from None
+                raise OSError(errno.EIO, str(error)) from None
             llmcompressor.reset_session()  # it holds the model
-        _list_head_as_dense(result / "config.json")
+        self._rewrite_config(result / "config.json")
+
+    def _rewrite_config(self, path: Path) -> None:
+        """The original's keys with the new ones. At times llmcompressor saves them in a style that few readers know."""
+        saved, config = read_json(path), read_json(self._folder / "config.json")
+        config |= {key: saved[key] for key in ("quantization_config", "tie_word_embeddings") if key in saved}
+        # It leaves Falcon's head out of this list, and other readers would then look for a quantized one.
+        if HEAD not in (ignored := config["quantization_config"]["ignore"]):
+            ignored.append(HEAD)
+        path.write_text(json.dumps(config, indent=2) + "\n")
 
     def _load(self) -> Any:
         log.info("Loading the original into llmcompressor")
         # Only transformers' plain attention applies Gemma 2's cap on the scores.
         attention = "eager" if getattr(self._config, "attn_logit_softcapping", None) else "sdpa"
-        with keeping_mixtral_names(), load_quantizable_moe(_WholeModel):  # gives each expert its own Linear modules
-            return _WholeModel.from_pretrained(self._folder, attn_implementation=attention, **_LOCAL)
+        options = {"attn_implementation": attention, **_LOCAL}
+        # Experts need Linear modules of their own, in place of transformers' stacked tensors.
+        if any(_ONE_EXPERT.search(name) for name in read_json(self._folder / INDEX_FILE)["weight_map"]):
+            with keeping_mixtral_names(), load_quantizable_moe(_WholeModel):
+                return _WholeModel.from_pretrained(self._folder, **options)
+        model = linearize_moe(_WholeModel.from_pretrained(self._folder, key_mapping=_TEXT_HALF, **options))
+        model._weight_conversions = []  # or saving would undo the key mapping
+        return model
 
     def _quantize(self, model: Any, samples: list[Sample], show: Show) -> None:
         phase = f"Quantizing layers with {self._scheme}"
         layers = [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
         for index, layer in enumerate(layers):
             layer.register_forward_pre_hook(lambda *_, index=index: show(phase, index, len(layers)))
+        for module in model.modules():
+            # These rebuild their tables in each call, which tracing breaks. Samples are too short to need other tables.
+            if getattr(module, "rope_type", None) in ("longrope", "dynamic"):
+                module.rope_type = "default"
         show(phase, 0, len(layers))
         batches: Any = [
             {"input_ids": torch.tensor([sample]), "attention_mask": torch.ones(1, len(sample), dtype=torch.long)}
@@ -108,14 +122,6 @@ class Compressor:
         return dense + uneven
 
 
-def _list_head_as_dense(path: Path) -> None:
-    """llmcompressor leaves Falcon's out of `ignore`, and other readers would then look for a quantized head."""
-    config = read_json(path)
-    if HEAD not in (ignored := config["quantization_config"]["ignore"]):
-        ignored.append(HEAD)
-        path.write_text(json.dumps(config, indent=2))
-
-
 class _WholeModel:
     """Loads as AutoModelForCausalLM does, which would fill a parameter that it cannot find with random numbers."""
 
@@ -129,6 +135,15 @@ class _WholeModel:
 
 class _NoProcessor:
     """The samples are already tokens. Given no processor at all, llmcompressor would try to load one."""
+
+
+@contextlib.contextmanager
+def _on_a_cpu(model: Any) -> Iterator[None]:
+    stored_dtype = model.dtype
+    model.float()  # most CPUs have no half-precision arithmetic, and would take many times as long
+    with patch_attr(IntermediatesCache, "pin_memory", lambda *_: None):  # awq calls it, and it raises without a GPU
+        yield
+    model.to(stored_dtype)
 
 
 @contextlib.contextmanager
@@ -150,8 +165,10 @@ def _quietly(failure: str) -> Iterator[None]:
     ):
         try:
             yield
-        except (SmidgenError, OSError, torch.OutOfMemoryError):
+        except (SmidgenError, torch.OutOfMemoryError):
             raise
         except Exception as error:
+            if isinstance(error, OSError) and error.errno:  # transformers raises others for a bad config
+                raise
             cause = str(error).strip().partition("\n")[0]
             raise EngineError(f"{failure}: {type(error).__name__}: {cause}") from error

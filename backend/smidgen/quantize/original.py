@@ -7,6 +7,7 @@ import re
 import shutil
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -15,10 +16,11 @@ from smidgen.checkpoint import Checkpoint
 from smidgen.errors import CheckpointError, ConfigError
 from smidgen.model.config_json import read_spec
 from smidgen.model_files import read_json, weight_files
-from smidgen.quantize.job import GROUP_SIZES
+from smidgen.quantize.job import GROUP_SIZES, SAMPLE_TOKENS
 
 log = logging.getLogger(__name__)
 
+INDEX_FILE = "model.safetensors.index.json"
 # Copied as they are, since transformers would write them anew in a style that older readers misread.
 COPIED_FILES = (
     "added_tokens.json",
@@ -34,6 +36,7 @@ COPIED_FILES = (
 )
 # Keys of config.json through which transformers finds code to run, or other files to load.
 _NAMES_CODE = re.compile(r"auto_map|custom_pipelines|transformers_weights|.*_implementation.*")
+_SHARED_WITH_TEXT = ("dtype", "torch_dtype", "tie_word_embeddings", "eos_token_id")
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
@@ -41,8 +44,10 @@ class Original:
     def __init__(self, folder: Path, name: str) -> None:
         """`name` is what the user called it."""
         self.folder, self.name = folder, name
-        self.config = read_json(folder / "config.json")
-        self.max_context = read_spec(folder).max_context
+        spec = read_spec(folder)
+        self.vocab_size = spec.vocab_size
+        self.sample_length = min(SAMPLE_TOKENS, spec.short_context or spec.max_context, spec.max_context)
+        unused = tuple(prefix for names in spec.names for prefix in names.unused)
         if (stored := Checkpoint(folder, "auto", torch.device("cpu")).quantization) != "none":
             raise CheckpointError(f"{name} is already quantized ({stored}): start from the unquantized model")
         self.shards: dict[str, Path] = {}
@@ -50,6 +55,8 @@ class Original:
         for path in weight_files(folder):
             with safe_open(path, "pt") as file:
                 for tensor in file.keys():  # noqa: SIM118 (not a dict)
+                    if tensor.startswith(unused):
+                        continue
                     self.shards[tensor] = path
                     shape = file.get_slice(tensor).get_shape()
                     if len(shape) > 1 and _IN_A_LAYER.search(tensor) and not tensor.endswith(("bias", "_cached")):
@@ -85,12 +92,17 @@ class Original:
         for path, name in names.items():
             (folder / name).symlink_to(path)
         index = {"metadata": {}, "weight_map": {tensor: names[path] for tensor, path in self.shards.items()}}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-        config = json.loads(
-            json.dumps(self.config),
-            object_hook=lambda keys: {key: value for key, value in keys.items() if not _NAMES_CODE.fullmatch(key)},
-        )
+        (folder / INDEX_FILE).write_text(json.dumps(index))
+        config = {key: value for key, value in self._text_config().items() if not _NAMES_CODE.fullmatch(key)}
         (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+    def _text_config(self) -> dict[str, Any]:
+        config = read_json(self.folder / "config.json")
+        if config["model_type"] != "gemma3":
+            return config
+        log.info("Only the language model of %s is kept, without the vision tower.", self.name)
+        outer = {key: config[key] for key in _SHARED_WITH_TEXT if config.get(key) is not None}
+        return config["text_config"] | outer | {"model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
 
     def copy_small_files(self, folder: Path) -> None:
         for name in COPIED_FILES:

@@ -13,7 +13,7 @@ import torch
 from smidgen.engine.download import model_folder
 from smidgen.errors import ConfigError, EngineError
 from smidgen.quantize.destination import Destination
-from smidgen.quantize.job import DEFAULT_SAMPLES, SAMPLE_TOKENS, Job, Report, Sample
+from smidgen.quantize.job import DEFAULT_SAMPLES, Job, Report, Sample
 from smidgen.quantize.loaded import LoadedModel, free_device
 from smidgen.quantize.original import Original, weights_size
 from smidgen.quantize.progress import Show
@@ -49,7 +49,7 @@ def _quantize(job: Job, destination: Destination, show: Show) -> Report:
     destination.require_room(original.quantized_size(bits=8 if job.scheme == "fp8" else 4))
     device = "cuda" if job.original.device != "cpu" and torch.cuda.is_available() else "cpu"
     count = job.samples or DEFAULT_SAMPLES[device][job.scheme]
-    texts = Texts(original.folder, min(SAMPLE_TOKENS, original.max_context))
+    texts = Texts(original.folder, original.sample_length, original.vocab_size)
     calibration, evaluation = _read_files(job, texts, count)
     with destination.writing():
         original.link_weights(destination.scratch)

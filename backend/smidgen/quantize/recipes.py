@@ -45,6 +45,8 @@ def awq_mappings(config: Any) -> list[Any]:
         return AWQMapping(rf"re:.*\.{source}$", [rf"re:.*\.{reader}$" for reader in readers])
 
     match config.model_type:
+        case "ministral":
+            return AWQ_MAPPING_REGISTRY["MistralForCausalLM"]
         case "mixtral" | "qwen3_moe":
             return [
                 feeds("input_layernorm", "q_proj", "k_proj", "v_proj"),

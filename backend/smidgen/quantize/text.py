@@ -25,13 +25,12 @@ PIECE_CHARACTERS = 2**16
 class Texts:
     """Makes samples of at most `length` tokens for one model."""
 
-    def __init__(self, folder: Path, length: int) -> None:
-        self.length = length
-        served = Tokenizer(folder)  # explains a damaged tokenizer, and knows whether the model expects BOS
+    def __init__(self, folder: Path, length: int, vocab_size: int) -> None:
+        self.length, self._vocab_size = length, vocab_size
+        self._served = Tokenizer(folder)  # splits text as serving will; transformers' own has the chat template
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        self._special_ids = served.special_ids
         bos, eos = self._tokenizer.bos_token_id, self._tokenizer.eos_token_id
-        self._bos = [bos] if served.encode("a")[:1] == [bos] else []
+        self._bos = [bos] if self._served.encode("a")[:1] == [bos] else []
         self._eos = [] if eos is None else [eos]
 
     def calibration(self, path: Path, count: int, hold_out: bool) -> tuple[list[Sample], list[Sample]]:
@@ -54,7 +53,8 @@ class Texts:
 
     def openings(self, count: int) -> list[Sample]:
         """Seeded starts for varied text: a random token or, every other time for a chat model, a user's turn."""
-        ordinary = sorted(set(self._tokenizer.get_vocab().values()) - self._special_ids)
+        known = set(range(self._vocab_size)).intersection(self._tokenizer.get_vocab().values())
+        ordinary = sorted(known - self._served.special_ids)
         starts = [[*self._bos, token] for token in random.Random(0).choices(ordinary, k=count)]
         turn = self._start_of_turn()
         return [turn if index % 2 and 0 < len(turn) < self.length // 2 else start for index, start in enumerate(starts)]
@@ -82,6 +82,8 @@ class Texts:
             raise ConfigError(f"{path} is not UTF-8 text: {error.reason}") from None
         if not ids:
             raise ConfigError(f"{path} has no text")
+        if max(ids) >= self._vocab_size:
+            raise ConfigError(f"{path} has {self._served.decode([max(ids)])!r}, a token that the model lacks")
         room = self.length - len(self._bos)
         samples = (self._bos + ids[start : start + room] for start in range(0, len(ids), room))
         return [sample for sample in samples if len(sample) > 1]
@@ -95,7 +97,7 @@ class Texts:
                 try:
                     if line.strip() and (text := self._record_text(line)).strip():
                         yield self._encode(text) + self._eos
-                except ValueError as error:
+                except (ValueError, RecursionError) as error:
                     raise ConfigError(f"{path}, line {number}: {error}") from None
                 number, line = number + 1, file.readline()
         else:
@@ -131,7 +133,7 @@ class Texts:
     def _encode(self, text: str) -> list[int]:
         """Without BOS, which each sample gets once."""
         text.encode()  # JSON may hold half a surrogate pair; this raises a ValueError that says so
-        ids = self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        ids = self._served.encode(text)
         return ids[len(self._bos) :] if ids[:1] == self._bos else ids
 
 
