@@ -8,10 +8,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from smidgen.checkpoint import Checkpoint, is_quantized
+from smidgen.checkpoint import Axis, Checkpoint, is_quantized
 from smidgen.errors import CheckpointError, ConfigError
 from smidgen.weights import DenseWeight
 from support.core import Core, prompt_of
+from support.families import CONFIGS, write_model
 from support.models import (
     COMMITTED,
     LIMITS,
@@ -23,6 +24,7 @@ from support.models import (
     relative_error,
     write_llama,
 )
+from support.ranks import on_threads
 
 CPU = torch.device("cpu")
 LAYER = "model.layers.0"
@@ -79,7 +81,7 @@ def test_quantizing_while_loading(tmp_path, scheme, weight_error):
     checkpoint = Checkpoint(tmp_path, scheme, CPU)
     for name, module in model.named_modules():
         if name.endswith("_proj"):
-            rounded = checkpoint.layer_weight(name, *module.weight.shape).dequantize()
+            rounded = checkpoint.layer_weight(name, *map(Axis, module.weight.shape)).dequantize()
             assert weight_error / 2 < relative_error(rounded, module.weight) < weight_error
             module.weight.copy_(rounded)
     core = Core(tmp_path, quantization=scheme)
@@ -92,7 +94,7 @@ def test_stacked_experts_and_ignored_tensors(tmp_path):
     save_file({"experts": experts, "vision.a": torch.ones(1), "visions": torch.ones(1)}, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text("{}")
     checkpoint = Checkpoint(tmp_path, "int8", CPU)
-    for weight, values in zip(checkpoint.stacked_layer_weights("experts", 3, 8, 64), experts, strict=True):
+    for weight, values in zip(checkpoint.stacked_layer_weights("experts", 3, Axis(8), Axis(64)), experts, strict=True):
         assert 0 < relative_error(weight.dequantize(), values) < 0.01
     checkpoint.ignore("vision.")
     with pytest.raises(CheckpointError, match=r"visions has no place in the model that config\.json describes$"):
@@ -225,3 +227,26 @@ def test_the_names_of_weight_files(tmp_path, name, other, settings):
     shutil.move(folder / "expected.safetensors", folder / f"{other}.safetensors")
     (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 128} | settings))
     assert_reads_like(folder, LEGACY)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_awq_divisors_of_the_activation(tmp_path, ranks):
+    model = write_model(tmp_path, CONFIGS["starcoder2"] | {"hidden_size": 144, "intermediate_size": 96})
+    changes, gemm_order = {}, torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])
+    for index, layer in enumerate(model.model.layers):
+        name, divisors = f"model.layers.{index}.mlp", 0.5 + torch.rand(96)
+        codes, scales = torch.randint(16, (96, 144)), (0.01 * (1 + torch.rand(1, 144))).half()
+        layer.mlp.c_proj.weight.copy_(((codes - 7) * scales.float()).T / divisors)
+        changes |= {
+            f"{name}.act.scales": divisors,
+            f"{name}.c_proj.weight": None,
+            f"{name}.c_proj.qweight": (codes.unflatten(1, (-1, 8)) << gemm_order).sum(-1).int(),
+            f"{name}.c_proj.qzeros": torch.full((1, 18), 0x77777777, dtype=torch.int32),
+            f"{name}.c_proj.scales": scales,
+        }
+    edit_tensors(tmp_path, changes)
+    edit_config(tmp_path, quantization_config={"quant_method": "awq", "version": "gemm"})
+    prompt = prompt_of(12)
+    result = on_threads(tmp_path, ranks, prompt)[0]
+    assert "int_matmul" in result.ready.kernels
+    assert relative_error(result.logits, model(torch.tensor([prompt])).logits[0]) < LIMITS["float32"]

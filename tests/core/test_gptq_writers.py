@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from smidgen.checkpoint import Checkpoint
+from smidgen.checkpoint import Axis, Checkpoint
 from smidgen.errors import CheckpointError
 
 SIZE = 256
@@ -42,7 +42,7 @@ def check(folder, settings, extra=None, **modules):
     (folder / "config.json").write_text(json.dumps({"quantization_config": settings}))
     checkpoint = Checkpoint(folder, "gptq", torch.device("cpu"))
     for name, (_, weight) in modules.items():
-        assert torch.equal(checkpoint.stored_weight(name, *weight.shape).dequantize(), weight), name
+        assert torch.equal(checkpoint.stored_weight(name, *map(Axis, weight.shape)).dequantize(), weight), name
     checkpoint.require_all_read()
 
 
@@ -100,7 +100,7 @@ def test_asymmetric_zero_points_whose_format_is_misnamed(tmp_path, written, othe
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"checkpoint_format": other}}))
     checkpoint = Checkpoint(tmp_path, "auto", torch.device("cpu"))
     with pytest.raises(CheckpointError, match=f"off centre when read as {other}, and not as {written}"):
-        [checkpoint.stored_weight(name, SIZE, SIZE) for name in modules]
+        [checkpoint.stored_weight(name, Axis(SIZE), Axis(SIZE)) for name in modules]
 
 
 def test_each_module_is_compared_with_its_own_override(tmp_path, caplog):

@@ -4,14 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from smidgen.checkpoint import Checkpoint
+from smidgen.checkpoint import Axis, Checkpoint
 from smidgen.weights import DenseWeight
 from support.core import Core
-from support.models import COMMITTED, LIMITS, TOOL_WRITTEN, relative_error, tool_written_models
+from support.models import COMMITTED, LIMITS, TOOL_WRITTEN, fp8_arithmetic_limit, relative_error, tool_written_models
 
 MODELS = tool_written_models()
 FP8_MODELS = sorted(name for name in MODELS if "fp8" in name)
-LIMIT_WITHOUT_LOGITS_ACT = 0.07
 
 
 def test_the_larger_set_is_whole():
@@ -65,15 +64,11 @@ def test_on_the_gpu(name, dtype):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", FP8_MODELS)
 def test_with_fp8_arithmetic(name, dtype):
-    """Rounded activations move the logits jumpily, so the limit is twice as far as the writer's own run moved them."""
     if torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8 arithmetic")
     expected, (error, operations) = load_file(MODELS[name] / "expected.safetensors"), run_on_fast_kernels(name, dtype)
     assert "fp8_matmul" in operations
-    if "logits_act" in expected:
-        assert error < 2 * relative_error(expected["logits_act"], expected["logits"])
-    else:
-        assert error < LIMIT_WITHOUT_LOGITS_ACT
+    assert error < fp8_arithmetic_limit(expected)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -83,7 +78,9 @@ def test_rarer_layouts_module_by_module(folder, device):
     checkpoint = Checkpoint(folder, "auto", torch.device(device))
     for module in {name.rpartition(".")[0] for name in expected}:
         inputs, outputs = expected[f"{module}.inputs"], expected[f"{module}.outputs"]
-        weight = checkpoint.stored_weight(module, outputs.shape[1], inputs.shape[1])
-        assert isinstance(weight, DenseWeight) == (module in ("layers.ignored", "mlp.c_proj")), module
+        weight = checkpoint.stored_weight(module, Axis(outputs.shape[1]), Axis(inputs.shape[1]))
+        assert isinstance(weight, DenseWeight) == (module == "layers.ignored"), module
+        if (scales := checkpoint.input_scales(module, inputs.shape[1])) is not None:
+            inputs = inputs * scales.cpu()
         assert relative_error(inputs @ weight.dequantize().cpu().T, outputs) < 1e-6, module
     checkpoint.require_all_read()

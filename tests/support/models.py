@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from smidgen.checkpoint import Checkpoint
+from smidgen.checkpoint import Axis, Checkpoint
 
 COMMITTED = Path(__file__).parents[1] / "checkpoints"
 # More of the same kind, which a bare clone lacks.
@@ -19,6 +19,11 @@ LIMITS = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 
 def relative_error(result, expected):
     return ((result.float().cpu() - expected).norm() / expected.norm()).item()
+
+
+def fp8_arithmetic_limit(expected):
+    """Rounded activations move the logits jumpily, so it is twice as far as the writer's own run moved them."""
+    return 2 * relative_error(expected["logits_act"], expected["logits"]) if "logits_act" in expected else 0.07
 
 
 def tool_written_models():
@@ -32,7 +37,7 @@ def copy_committed(name, parent):
 
 def read_square(folder, module="model.layers.0.self_attn.q_proj"):
     """A module with 256 inputs and 256 outputs."""
-    return Checkpoint(folder, "auto", torch.device("cpu")).stored_weight(module, 256, 256)
+    return Checkpoint(folder, "auto", torch.device("cpu")).stored_weight(module, Axis(256), Axis(256))
 
 
 def write_byte_tokenizer(folder):

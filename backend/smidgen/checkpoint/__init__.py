@@ -2,5 +2,6 @@
 
 from smidgen.checkpoint.formats import is_quantized
 from smidgen.checkpoint.reader import Checkpoint
+from smidgen.checkpoint.window import Axis
 
-__all__ = ["Checkpoint", "is_quantized"]
+__all__ = ["Axis", "Checkpoint", "is_quantized"]

@@ -11,7 +11,8 @@ from smidgen.checkpoint.format_reader import FormatReader, StatedSettings
 from smidgen.checkpoint.groups import consecutive_groups, find_group_size
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.tensors import Tensors
-from smidgen.weights import DenseWeight, IntWeight, Weight, pack_codes
+from smidgen.checkpoint.window import Window
+from smidgen.weights import IntWeight, pack_codes
 
 BITS = 4
 GEMM_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the outputs in a word, from its lowest field
@@ -59,54 +60,47 @@ class AwqReader(FormatReader):
     def holds(self, module: str) -> bool:
         return f"{module}.qweight" in self.tensors or f"{module}.qzeros" in self.tensors
 
-    def read(self, module: str, outputs: int, inputs: int) -> Weight:
+    def read(self, module: str, window: Window) -> IntWeight:
+        inputs = window.inputs.length
         read = self._read_gemv if self._settings.version == "gemv" else self._read_gemm
-        codes, scales, zeros, size = read(module, outputs, inputs)
+        codes, scales, zeros, size = read(module, window)
         for source, settings in self._by_file.items():
             if settings.bits not in (None, BITS):
                 self.warn_of_setting(source, "bits", settings.bits, BITS, module)
             if (stated := settings.group_size) and min(inputs if stated == -1 else stated, inputs) != size:
                 self.warn_of_setting(source, "group_size", stated, size, module)
-        weight = IntWeight(codes, scales, zeros, consecutive_groups(inputs, size), BITS)
-        return self._with_activation_scales(module, weight)
+        return IntWeight(codes, scales, zeros, consecutive_groups(inputs, size), BITS)
 
-    def _read_gemm(
-        self, module: str, outputs: int, inputs: int
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int]:
-        tensors, width = self.tensors, words_for(outputs, BITS)
-        words = tensors.read(f"{module}.qweight", (inputs, width), [torch.int32])
+    def _read_gemm(self, module: str, window: Window) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int]:
+        tensors, (outputs, inputs) = self.tensors, window.shape
+        width, cut = words_for(outputs, BITS), (window.inputs.slices(), window.outputs.slices(BITS, 32))
+        words = tensors.read(f"{module}.qweight", (inputs, width), [torch.int32], cut)
         scales = tensors.read(f"{module}.scales", (None, outputs))
         zeros = tensors.read(f"{module}.qzeros", (len(scales), width), [torch.int32])
         size = find_group_size(tensors, f"{module}.scales", inputs, len(scales), [self._settings.group_size])
-        return pack_codes(_by_output(words, outputs), BITS), scales.T.contiguous(), _by_output(zeros, outputs), size
+        codes = pack_codes(_by_output(words, window.outputs.count), BITS)
+        return codes, scales.T.contiguous(), _by_output(zeros, outputs), size
 
-    def _read_gemv(
-        self, module: str, outputs: int, inputs: int
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int]:
+    def _read_gemv(self, module: str, window: Window) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int]:
         """Outputs come first and fields are in order. Scales of 0 pad the groups to a whole number of words."""
-        tensors = self.tensors
-        words = tensors.read(f"{module}.qweight", (outputs, words_for(inputs, BITS)), [torch.int32])
+        tensors, (outputs, inputs) = self.tensors, window.shape
+        words = tensors.read(
+            f"{module}.qweight", (outputs, words_for(inputs, BITS)), [torch.int32], window.cut(BITS, 32)
+        )
         scales = tensors.read(f"{module}.scales", (outputs, None))
         zeros = tensors.read(f"{module}.qzeros", (outputs, words_for(scales.shape[1], BITS)), [torch.int32])
         count = max(int(scales.any(0).sum()), 1)
         size = find_group_size(tensors, f"{module}.scales", inputs, count, [self._settings.group_size])
         zeros = unpack_fields(zeros, BITS, count).contiguous()
-        return canonical_codes(words, BITS, inputs), scales[:, :count].contiguous(), zeros, size
+        return canonical_codes(words, BITS, window.inputs.count), scales[:, :count].contiguous(), zeros, size
 
-    def _with_activation_scales(self, module: str, weight: IntWeight) -> Weight:
+    def input_scales(self, module: str, inputs: int) -> torch.Tensor | None:
         """With no gate to fold them into, AutoAWQ stores a divisor for each output of the activation function."""
         parent, _, layer = module.rpartition(".")
         name = f"{parent}.act.scales"
         if layer not in AFTER_ACTIVATION or name not in self.tensors:
-            return weight
-        divisors = self.tensors.read(name, (weight.shape[1],))
-        if (divisors == 1).all():
-            return weight
+            return None
+        divisors = self.tensors.read(name, (inputs,))
         if not divisors.all():
             raise self.tensors.error(name, "holds 0, which no activation can be divided by")
-        self.say_once(
-            "act.scales",
-            f"{name} scales each input of {layer}, which packed weights cannot hold. Those layers are unpacked, "
-            "and take four times their size on disk or more.",
-        )
-        return DenseWeight(weight.dequantize() / divisors)
+        return None if (divisors == 1).all() else 1 / divisors.float()

@@ -11,6 +11,7 @@ from smidgen.checkpoint.format_reader import FormatReader
 from smidgen.checkpoint.groups import consecutive_groups
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.tensors import INDICES
+from smidgen.checkpoint.window import Window
 from smidgen.weights import FloatWeight, IntWeight, Weight, pack_codes, unpack_codes
 
 STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
@@ -31,33 +32,27 @@ class BitsAndBytesReader(FormatReader):
         has_part = any(f"{module}.{part}" in self.tensors for part in ("SCB", "weight.absmax", *STATES))
         return has_part or self.tensors.is_stored_as(f"{module}.weight", "I8", "U8")
 
-    def read(self, module: str, outputs: int, inputs: int) -> Weight:
+    def read(self, module: str, window: Window) -> Weight:
         name = f"{module}.weight"
         has_int8_rows = self.tensors.is_stored_as(name, "I8") and f"{name}.absmax" not in self.tensors
         read = self._read_int8 if has_int8_rows or f"{module}.SCB" in self.tensors else self._read_4bit
-        return read(module, outputs, inputs)
+        return read(module, window)
 
-    def _read_int8(self, module: str, outputs: int, inputs: int) -> IntWeight:
-        tensors, name = self.tensors, f"{module}.weight_format"
+    def _read_int8(self, module: str, window: Window) -> IntWeight:
+        tensors, name, (outputs, inputs) = self.tensors, f"{module}.weight_format", window.shape
         if name in tensors and (order := int(tensors.read_number(name, [torch.uint8, *INDICES]))):
             label = dict(enumerate(INT8_ORDERS)).get(order, "unknown")
             raise tensors.error(name, f"is {order} ({label}); only weights in row order, 0, are served")
-        codes = unsigned(tensors.read(f"{module}.weight", (outputs, inputs), [torch.int8]), 8)
+        codes = unsigned(tensors.read(f"{module}.weight", (outputs, inputs), [torch.int8], window.cut()), 8)
         scales = tensors.read(f"{module}.SCB", (outputs,)).float()[:, None] / 127
         zeros = torch.full_like(scales, 128, dtype=torch.uint8)
         return IntWeight(codes, scales, zeros, consecutive_groups(inputs, inputs), 8)
 
-    def _read_4bit(self, module: str, outputs: int, inputs: int) -> FloatWeight:
+    def _read_4bit(self, module: str, window: Window) -> FloatWeight:
+        outputs, inputs = window.shape
         tensors, name, count = self.tensors, f"{module}.weight", outputs * inputs
         state = self._state(module, outputs, inputs)
-        stream = tensors.read_bytes(name)  # its type is quant_storage, which may be any
-        if len(stream) != -(-count // 2):
-            raise tensors.error(name, f"has {len(stream)} bytes; expected {-(-count // 2)} from config.json")
-        stream = stream << 4 | stream >> 4  # the high nibble was first
-        if inputs % 2:  # every other row begins in the middle of a byte
-            codes = pack_codes(unpack_codes(stream[None], 4, count).reshape(outputs, inputs), 4)
-        else:
-            codes = stream.view(outputs, -1)
+        codes = self._4bit_codes(name, window)
         table = tuple(tensors.read_on_cpu(f"{name}.quant_map", (16,)).tolist())
         if 0 not in table:
             raise tensors.error(f"{name}.quant_map", "has no 0, so it is neither nf4 nor fp4")
@@ -66,6 +61,21 @@ class BitsAndBytesReader(FormatReader):
         absmax = self._absmax(name, -(-count // state.blocksize), state)
         scales = absmax.repeat_interleave(state.blocksize // size)[: count // size].view(outputs, -1)
         return FloatWeight(codes, scales, consecutive_groups(inputs, size), table, scales.new_ones(outputs))
+
+    def _4bit_codes(self, name: str, window: Window) -> torch.Tensor:
+        """The tensor's type is quant_storage, which may be any."""
+        outputs, inputs = window.shape
+        if (size := self.tensors.size_in_bytes(name)) != (expected := -(-outputs * inputs // 2)):
+            raise self.tensors.error(name, f"has {size} bytes; expected {expected} from config.json")
+        is_ragged = inputs % 2  # every other row begins in the middle of a byte, so all are read
+        stream = (
+            self.tensors.read_bytes(name) if is_ragged else self.tensors.read_bytes(name, outputs, window.cut(4, 8))
+        )
+        stream = stream << 4 | stream >> 4  # the high nibble was first
+        if not is_ragged:
+            return stream
+        codes = unpack_codes(stream, 4, outputs * inputs).reshape(outputs, inputs)
+        return pack_codes(codes[window.outputs.read][:, window.inputs.read], 4)
 
     def _state(self, module: str, outputs: int, inputs: int) -> QuantState:
         names = [f"{module}.{part}" for part in STATES]

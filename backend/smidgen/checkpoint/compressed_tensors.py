@@ -11,6 +11,7 @@ from smidgen.checkpoint.fp8 import InputScale, read_e4m3, read_static_scale
 from smidgen.checkpoint.groups import Block, check_groups, consecutive_groups, powers_of_two, read_grid
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.tensors import FLOATS, INDICES, Tensors
+from smidgen.checkpoint.window import Window
 from smidgen.weights import E2M1, FloatWeight, IntWeight, Weight, pack_codes
 
 ACTIVATION_PARTS = ("input_scale", "input_global_scale", "input_zero_point", "output_scale", "output_zero_point")
@@ -18,6 +19,7 @@ ACTIVATION_PARTS = ("input_scale", "input_global_scale", "input_zero_point", "ou
 
 class CompressedTensorsReader(FormatReader):
     name = "compressed-tensors"
+    group_index = "weight_g_idx"
 
     def __init__(self, tensors: Tensors, stated: StatedSettings) -> None:
         super().__init__(tensors, stated)
@@ -37,8 +39,8 @@ class CompressedTensorsReader(FormatReader):
         has_part = f"{module}.weight_packed" in self.tensors or f"{module}.weight_scale" in self.tensors
         return has_part or self.tensors.is_stored_as(f"{module}.weight", "I8", "F8_E4M3")
 
-    def read(self, module: str, outputs: int, inputs: int) -> Weight:
-        group = self._settings.group_of(module)
+    def read(self, module: str, window: Window) -> Weight:
+        (outputs, inputs), group = window.shape, self._settings.group_of(module)
         if not group or not (rounding := group.weights):
             raise self.tensors.error(f"{module}.weight_scale", "belongs to a module that no config group quantizes")
         if self.tensors.is_stored_as(f"{module}.weight", "F16", "BF16", "F32"):
@@ -48,11 +50,13 @@ class CompressedTensorsReader(FormatReader):
             )
         block, input_scale = rounding.block(outputs, inputs), self._input_scale(module, group)
         if rounding.type == "int":
-            return self._read_integers(module, outputs, inputs, rounding, block)
+            return self._read_integers(module, window, rounding, block)
         scales = self._float_scales(module, outputs, inputs, rounding)
         if rounding.is_fp8:
-            return read_e4m3(self.tensors, module, inputs, scales, block[1], input_scale)
-        codes = self.tensors.read(f"{module}.weight_packed", (outputs, -(-inputs // 2)), [torch.uint8])
+            return read_e4m3(self.tensors, module, window, scales, block[1], input_scale)
+        codes = self.tensors.read(
+            f"{module}.weight_packed", (outputs, -(-inputs // 2)), [torch.uint8], window.cut(4, 8)
+        )
         divisor = self._global_scale(module) if rounding.strategy == "tensor_group" else 1
         output_scales = torch.full((outputs,), 1 / divisor, device=codes.device)
         return FloatWeight(codes, scales, consecutive_groups(inputs, block[1]), E2M1, output_scales)
@@ -86,16 +90,18 @@ class CompressedTensorsReader(FormatReader):
             raise self.tensors.error(name, f"is {scale:g}; it divides the weights, and must be above 0")
         return scale
 
-    def _read_integers(self, module: str, outputs: int, inputs: int, rounding: WeightRounding, block: Block) -> Weight:
+    def _read_integers(self, module: str, window: Window, rounding: WeightRounding, block: Block) -> Weight:
+        outputs, inputs = window.shape
         tensors, bits, shape = self.tensors, rounding.num_bits, f"{module}.weight_shape"
         if shape in tensors and (stored := tensors.read_on_cpu(shape, (2,), INDICES).tolist()) != [outputs, inputs]:
             raise tensors.error(shape, f"is {stored}; expected {[outputs, inputs]} from config.json")
         if f"{module}.weight" in tensors:
-            values = tensors.read(f"{module}.weight", (outputs, inputs), [torch.int8])
+            values = tensors.read(f"{module}.weight", (outputs, inputs), [torch.int8], window.cut())
             codes = pack_codes(self._unsigned(f"{module}.weight", values, bits), canonical_bits(bits))
         else:
-            words = tensors.read(f"{module}.weight_packed", (outputs, words_for(inputs, bits)), [torch.int32])
-            codes = canonical_codes(words, bits, inputs)
+            name, width = f"{module}.weight_packed", words_for(inputs, bits)
+            words = tensors.read(name, (outputs, width), [torch.int32], window.cut(bits, 32))
+            codes = canonical_codes(words, bits, window.inputs.count)
         scales = read_grid(tensors, f"{module}.weight_scale", outputs, inputs, block, FLOATS)
         name = f"{module}.weight_zero_point"
         if rounding.symmetric and name not in tensors:

@@ -5,7 +5,10 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
 from smidgen.checkpoint.tensors import Tensors
+from smidgen.checkpoint.window import Window
 from smidgen.weights import Weight
 
 log = logging.getLogger(__name__)
@@ -15,6 +18,7 @@ StatedSettings = dict[Path, dict[str, Any]]  # by the file that they are in, the
 
 class FormatReader(ABC):
     name: ClassVar[str]  # as the `quantization` key spells it
+    group_index: ClassVar[str | None] = None  # the tensor of a module that names each input's group
 
     def __init__(self, tensors: Tensors, stated: StatedSettings) -> None:
         self.tensors = tensors
@@ -25,7 +29,12 @@ class FormatReader(ABC):
         """Whether the module is stored in this format. One that is not is read as a dense weight."""
 
     @abstractmethod
-    def read(self, module: str, outputs: int, inputs: int) -> Weight: ...
+    def read(self, module: str, window: Window) -> Weight:
+        """The codes of the window alone. The rest is small, and is read and checked whole."""
+
+    def input_scales(self, module: str, inputs: int) -> torch.Tensor | None:
+        """What the module's inputs are multiplied by before they meet its weight."""
+        return None
 
     @property
     def names(self) -> list[str]:

@@ -10,6 +10,7 @@ from smidgen.checkpoint.format_reader import FormatReader, StatedSettings
 from smidgen.checkpoint.groups import Block, consecutive_groups, powers_of_two, read_grid
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.tensors import FLOATS, Tensors
+from smidgen.checkpoint.window import Window
 from smidgen.weights import E4M3, FloatWeight
 
 InputScale = float | Literal["dynamic"] | None
@@ -20,11 +21,11 @@ INPUT_SCALES = ("input_scale", "act_scale", "activation_scale")  # AutoFP8's, it
 
 
 def read_e4m3(
-    tensors: Tensors, module: str, inputs: int, scales: torch.Tensor, group_size: int, input_scale: InputScale
+    tensors: Tensors, module: str, window: Window, scales: torch.Tensor, group_size: int, input_scale: InputScale
 ) -> FloatWeight:
-    codes = tensors.read(f"{module}.weight", (len(scales), inputs), [torch.float8_e4m3fn]).view(torch.uint8)
-    ones = torch.ones(len(codes), device=codes.device)
-    return FloatWeight(codes, scales, consecutive_groups(inputs, group_size), E4M3, ones, input_scale)
+    codes = tensors.read(f"{module}.weight", window.shape, [torch.float8_e4m3fn], window.cut()).view(torch.uint8)
+    ones = torch.ones(len(scales), device=codes.device)
+    return FloatWeight(codes, scales, consecutive_groups(window.inputs.length, group_size), E4M3, ones, input_scale)
 
 
 def read_static_scale(reader: FormatReader, name: str) -> InputScale:
@@ -57,7 +58,8 @@ class Fp8Reader(FormatReader):
         has_scale = any(f"{module}.{part}" in self.tensors for part in SCALES)
         return has_scale or self.tensors.is_stored_as(f"{module}.weight", "F8_E4M3")
 
-    def read(self, module: str, outputs: int, inputs: int) -> FloatWeight:
+    def read(self, module: str, window: Window) -> FloatWeight:
+        outputs, inputs = window.shape
         name = self._first_stored(module, SCALES[::-1] if self._settings.weight_block_size else SCALES)
         block = self._block(self.tensors.shape(name), outputs, inputs)
         scales = read_grid(self.tensors, name, outputs, inputs, block, [*FLOATS, torch.float8_e8m0fnu])
@@ -67,7 +69,7 @@ class Fp8Reader(FormatReader):
             if not scales.all():
                 raise self.tensors.error(name, "holds 0, which no weight can be divided by")
             scales = 1 / scales.float()
-        return read_e4m3(self.tensors, module, inputs, scales, block[1], self._input_scale(module))
+        return read_e4m3(self.tensors, module, window, scales, block[1], self._input_scale(module))
 
     def _first_stored(self, module: str, parts: tuple[str, ...]) -> str:
         """If none is stored, the first, which is then reported as missing."""

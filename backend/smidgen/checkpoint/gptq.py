@@ -19,6 +19,7 @@ from smidgen.checkpoint.gptq_zeros import (
 from smidgen.checkpoint.groups import check_groups, consecutive_groups, find_group_size
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.tensors import INDICES, Tensors
+from smidgen.checkpoint.window import Window
 from smidgen.weights import IntWeight
 
 WIDTHS = (4, 8, 3, 2)
@@ -29,6 +30,7 @@ Claims = dict[str, dict[Path | str, int]]  # each setting's value by who states 
 
 class GptqReader(FormatReader):
     name = "gptq"
+    group_index = "g_idx"
 
     def __init__(self, tensors: Tensors, stated: StatedSettings) -> None:
         super().__init__(tensors, stated)
@@ -51,14 +53,14 @@ class GptqReader(FormatReader):
     def holds(self, module: str) -> bool:
         return f"{module}.qweight" in self.tensors or f"{module}.qzeros" in self.tensors
 
-    def read(self, module: str, outputs: int, inputs: int) -> IntWeight:
-        tensors, claims = self.tensors, self._claims_about(module)
-        words = tensors.read(f"{module}.qweight", (None, outputs), [torch.int32])
-        bits = next((bits for bits in WIDTHS if words_for(inputs, bits) == len(words)), None)
+    def read(self, module: str, window: Window) -> IntWeight:
+        tensors, claims, (outputs, inputs) = self.tensors, self._claims_about(module), window.shape
+        rows = tensors.checked_shape(f"{module}.qweight", (None, outputs), [torch.int32])[0]
+        bits = next((bits for bits in WIDTHS if words_for(inputs, bits) == rows), None)
         if bits is None:
             raise tensors.error(
                 f"{module}.qweight",
-                f"has {len(words)} rows for {inputs} inputs, which makes {32 * len(words) / inputs:g} bits a weight; "
+                f"has {rows} rows for {inputs} inputs, which makes {32 * rows / inputs:g} bits a weight; "
                 "GPTQ is served at 2, 3, 4 and 8 bits",
             )
         self._compare(claims, "bits", bits, module)
@@ -66,7 +68,8 @@ class GptqReader(FormatReader):
         zero_words = tensors.read(f"{module}.qzeros", (len(scales), words_for(outputs, bits)), [torch.int32])
         zeros = self._zeros(module, StoredZeros(zero_words, bits, outputs), claims)
         groups = self._groups(module, len(scales), inputs, claims)
-        codes = canonical_codes(words.T, bits, inputs)
+        words = tensors.read(f"{module}.qweight", (rows, outputs), [torch.int32], window.cut(bits, 32)[::-1])
+        codes = canonical_codes(words.T, bits, window.inputs.count)
         return IntWeight(codes, scales.T.contiguous(), zeros.T.contiguous(), groups, canonical_bits(bits))
 
     def _claims_about(self, module: str) -> Claims:

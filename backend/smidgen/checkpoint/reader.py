@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from smidgen.checkpoint.formats import open_reader
-from smidgen.checkpoint.tensors import Tensors
+from smidgen.checkpoint.tensors import INDICES, Tensors
+from smidgen.checkpoint.window import Axis, Window
 from smidgen.errors import ConfigError
 from smidgen.weights import DenseWeight, FloatWeight, IntWeight, Weight
 
@@ -46,19 +47,45 @@ class Checkpoint:
     def holds(self, module: str) -> bool:
         return f"{module}.weight" in self.tensors or bool(self._reader and self._reader.holds(module))
 
-    def stored_weight(self, module: str, outputs: int, inputs: int) -> Weight:
-        if self._reader and self._reader.holds(module):
-            return self._reader.read(module, outputs, inputs)
-        return DenseWeight(self.tensors.read(f"{module}.weight", (outputs, inputs)))
+    def stored_weight(self, module: str, outputs: Axis, inputs: Axis) -> Weight:
+        """The outputs and inputs that are wanted. Little else is read."""
+        window = Window(outputs, inputs)
+        return window.wanted(self._read(module, window))
 
-    def layer_weight(self, module: str, outputs: int, inputs: int) -> Weight:
+    def layer_weight(self, module: str, outputs: Axis, inputs: Axis) -> Weight:
         """Like `stored_weight`, but quantized if that was asked for."""
-        weight = self.stored_weight(module, outputs, inputs)
-        return self._quantize(weight.values) if self._quantize and isinstance(weight, DenseWeight) else weight
+        window = self._layer_window(outputs, inputs)
+        return self._layer_part(self._read(module, window), window, inputs)
 
-    def stacked_layer_weights(self, name: str, count: int, outputs: int, inputs: int) -> list[Weight]:
-        """The experts in the dense tensor `name`, each quantized if that was asked for."""
-        return [(self._quantize or DenseWeight)(values) for values in self.tensors.read(name, (count, outputs, inputs))]
+    def stacked_layer_weights(self, name: str, count: int, outputs: Axis, inputs: Axis) -> list[Weight]:
+        """The same, for the experts in the dense tensor `name`."""
+        window = self._layer_window(outputs, inputs)
+        stacked = self.tensors.read(name, (count, *window.shape), cut=([slice(None)], *window.cut()))
+        return [self._layer_part(DenseWeight(values), window, inputs) for values in stacked]
+
+    def inputs_by_group(self, module: str, inputs: int) -> torch.Tensor:
+        """The module's inputs, with those of each group side by side."""
+        if self._reader and (name := f"{module}.{self._reader.group_index}") in self.tensors:
+            return self.tensors.read_on_cpu(name, (inputs,), INDICES).argsort(stable=True)
+        return torch.arange(inputs)
+
+    def input_scales(self, module: str, inputs: int) -> torch.Tensor | None:
+        return self._reader.input_scales(module, inputs) if self._reader else None
+
+    def _read(self, module: str, window: Window) -> Weight:
+        if self._reader and self._reader.holds(module):
+            return window.fit(self._reader.read(module, window))
+        return DenseWeight(self.tensors.read(f"{module}.weight", window.shape, cut=window.cut()))
+
+    def _layer_window(self, outputs: Axis, inputs: Axis) -> Window:
+        """Quantizing to FP8 takes a scale from each whole row, and every rank must find the same."""
+        return Window(outputs, Axis(inputs.length) if self._quantize is LOAD_TIME_SCHEMES["fp8"] else inputs)
+
+    def _layer_part(self, weight: Weight, window: Window, inputs: Axis) -> Weight:
+        if self._quantize and isinstance(weight, DenseWeight):
+            weight = self._quantize(weight.values)
+        weight = window.wanted(weight)
+        return weight if window.inputs is inputs or inputs.wanted is None else weight.take_in(inputs.wanted)
 
     def bias(self, module: str, outputs: int, required: bool) -> torch.Tensor | None:
         if not required and f"{module}.bias" not in self.tensors:

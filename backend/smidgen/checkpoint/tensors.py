@@ -1,7 +1,7 @@
 """A folder's tensors by name, each checked as it is read."""
 
 import math
-from collections.abc import Collection, KeysView
+from collections.abc import Collection, KeysView, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 
 Shape = tuple[int | None, ...]  # None allows any length
+Cut = Sequence[Sequence[slice]]  # for each of the first dimensions, the parts to read
 
 
 def _open(path: Path) -> Any:
@@ -38,6 +39,15 @@ def _is_finite(tensor: torch.Tensor) -> bool:
     if tensor.dtype == torch.float8_e8m0fnu:
         return bool(tensor.view(torch.uint8).max() != 0xFF)
     return not tensor.is_floating_point() or bool(torch.stack(tensor.aminmax()).isfinite().all())
+
+
+def _copy(mapped: torch.Tensor, cut: Cut, device: torch.device) -> torch.Tensor:
+    """A copy even on the CPU: a mapped file that is replaced while we serve would change the weights."""
+    part = mapped.view(torch.uint8) if mapped.itemsize == 1 else mapped  # float8 has no cat
+    for dimension, slices in enumerate(cut):
+        pieces = [part[(*[slice(None)] * dimension, each)] for each in slices]
+        part = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dimension)
+    return part.to(device, copy=True).view(mapped.dtype)
 
 
 class Tensors:
@@ -64,6 +74,9 @@ class Tensors:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._file(name).get_slice(name).get_shape())
 
+    def checked_shape(self, name: str, shape: Shape, dtypes: Collection[torch.dtype]) -> tuple[int, ...]:
+        return tuple(self._checked(name, shape, dtypes).shape)
+
     def is_stored_as(self, name: str, *dtypes: str) -> bool:
         """`dtypes` are the names in a safetensors header, such as I8."""
         return name in self._files and self._files[name].get_slice(name).get_dtype() in dtypes
@@ -72,9 +85,9 @@ class Tensors:
         """Counts as read those of `names` that there are."""
         self.unread.difference_update(names)
 
-    def read(self, name: str, shape: Shape, dtypes: Collection[torch.dtype] = FLOATS) -> torch.Tensor:
-        """The tensor, on the device."""
-        return self._read(name, shape, dtypes, self.device)
+    def read(self, name: str, shape: Shape, dtypes: Collection[torch.dtype] = FLOATS, cut: Cut = ()) -> torch.Tensor:
+        """The tensor, on the device. `shape` is that of the whole."""
+        return self._read(name, shape, dtypes, self.device, cut)
 
     def read_on_cpu(self, name: str, shape: Shape, dtypes: Collection[torch.dtype] = FLOATS) -> torch.Tensor:
         return self._read(name, shape, dtypes, torch.device("cpu"))
@@ -84,9 +97,12 @@ class Tensors:
         shape = self.shape(name)
         return self.read_on_cpu(name, shape if math.prod(shape) == 1 else (1,), dtypes).item()
 
-    def read_bytes(self, name: str) -> torch.Tensor:
-        """Flat and on the device, for a tensor whose type is only a container."""
-        return self._mapped(name).flatten().view(torch.uint8).to(self.device, copy=True)
+    def size_in_bytes(self, name: str) -> int:
+        return self._mapped(name).nbytes
+
+    def read_bytes(self, name: str, rows: int = 1, cut: Cut = ()) -> torch.Tensor:
+        """In that many rows and on the device, for a tensor whose type is only a container."""
+        return _copy(self._mapped(name).flatten().view(torch.uint8).view(rows, -1), cut, self.device)
 
     def _file(self, name: str) -> Any:
         if name not in self._files:
@@ -109,7 +125,7 @@ class Tensors:
             raise self.error(name, f"cannot be read: {error}") from None
         return tensor
 
-    def _read(self, name: str, shape: Shape, dtypes: Collection[torch.dtype], device: torch.device) -> torch.Tensor:
+    def _checked(self, name: str, shape: Shape, dtypes: Collection[torch.dtype]) -> torch.Tensor:
         tensor = self._mapped(name)
         if tensor.dtype not in dtypes:
             raise self.error(name, f"is {tensor.dtype}; expected {' or '.join(map(str, dtypes))}{self._beside(name)}")
@@ -117,8 +133,12 @@ class Tensors:
         if tensor.dim() != len(shape) or not lengths_fit:
             expected = ", ".join("any" if length is None else str(length) for length in shape)
             raise self.error(name, f"has shape {list(tensor.shape)}; expected [{expected}] from config.json")
-        # A copy even on the CPU: a mapped file that is replaced while we serve would change the weights.
-        tensor = tensor.to(device, copy=True)
+        return tensor
+
+    def _read(
+        self, name: str, shape: Shape, dtypes: Collection[torch.dtype], device: torch.device, cut: Cut = ()
+    ) -> torch.Tensor:
+        tensor = _copy(self._checked(name, shape, dtypes), cut, device)
         if not _is_finite(tensor):
             raise self.error(name, "holds NaN or infinity")
         return tensor

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from smidgen.group import Group
 from smidgen.model.experts import Experts
 from smidgen.model.projection import Mlp, Projection
+from smidgen.model.sharding import Shard, part_of
 from smidgen.model.spec import ModelSpec
 from smidgen.ops import Norm, Ops, PagedBatch, Scoring
 
@@ -33,8 +35,12 @@ class Layer:
 
 @dataclass(frozen=True)
 class Decoder:
+    """One rank's part. The hidden state is whole, and the same, on every rank."""
+
     spec: ModelSpec
     ops: Ops
+    group: Group
+    shard: Shard
     embedding: torch.Tensor
     position_embedding: torch.Tensor | None
     layers: list[Layer]
@@ -68,19 +74,33 @@ class Decoder:
             queries = ops.rope_and_store(layer.qkv(normed), layer.qk_norm, cache, batch, layer.rotation, rotation_rows)
             attended = layer.output(ops.attention(queries, cache, batch, layer.scoring).flatten(1))
             if not self.spec.is_parallel:
-                x, residual, branch_weight = attended, total, layer.attention_branch_weight
+                x, residual, branch_weight = self.group.all_reduce(attended), total, layer.attention_branch_weight
             normed, residual = ops.add_norm(x, residual, branch_weight, layer.mlp_norm, layer.mlp.input_order)
             x, branch_weight = layer.mlp(normed), layer.mlp_branch_weight
             if self.spec.is_parallel:
                 x += attended
+            x = self.group.all_reduce(x)
         return ops.add_norm(x, residual, branch_weight, self.final_norm, self.head.input_order)[0]
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
-        logits, cap = self.head(hidden).float(), self.spec.logit_cap
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor | None:
+        """On rank 0. The others only send their parts."""
+        logits, size = self.head(hidden), self.shard.size
+        widths = [len(part_of(self.spec.vocab_size, size, rank)) for rank in range(size)]
+        missing = max(widths) - logits.shape[1]
+        if (parts := self.group.gather(F.pad(logits, (0, missing)) if missing else logits)) is None:
+            return None
+        parts = [part[:, :width] for part, width in zip(parts, widths, strict=True)]
+        logits, cap = (parts[0] if size == 1 else torch.cat(parts, 1)).float(), self.spec.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
     def _embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        x = F.embedding(tokens, self.embedding).to(self.ops.target.dtype)
+        if self.shard.size == 1:
+            x = F.embedding(tokens, self.embedding)
+        else:
+            rows = tokens - self.shard.vocabulary.start
+            own = rows.clamp(0, len(self.embedding) - 1)
+            x = F.embedding(own, self.embedding) * (own == rows)[:, None]
+        x = self.group.all_reduce(x.to(self.ops.target.dtype))
         if self.spec.embedding_scale:
             x *= self.spec.embedding_scale
         if self.position_embedding is not None:

@@ -1,15 +1,17 @@
-"""Builds the decoder from a checkpoint, one layer at a time."""
+"""Builds one rank's part of the decoder from a checkpoint, one layer at a time."""
 
 import logging
 from collections.abc import Callable, Iterable
 
 import torch
 
-from smidgen.checkpoint import Checkpoint
+from smidgen.checkpoint import Axis, Checkpoint
+from smidgen.group import Group
 from smidgen.model.decoder import Decoder, Layer
-from smidgen.model.experts import Experts
+from smidgen.model.experts import Expert, Experts
 from smidgen.model.projection import Mlp, Module, Projection
 from smidgen.model.rope import Rope
+from smidgen.model.sharding import Shard, indices, part_of
 from smidgen.model.spec import ExpertsSpec, LayerSpec, ModelSpec
 from smidgen.ops import LayerShape, Norm, Ops, Scoring
 from smidgen.weights import DenseWeight, Weight
@@ -26,12 +28,12 @@ def _window(layer: LayerSpec, max_context: int) -> int | None:
     return layer.window if layer.window and layer.window < max_context else None
 
 
-def layer_shape(spec: ModelSpec, max_context: int, page_size: int) -> LayerShape:
+def layer_shape(spec: ModelSpec, shard: Shard, max_context: int, page_size: int) -> LayerShape:
     """What the self-tests must cover, so that nothing compiles later."""
     return LayerShape(
         spec.hidden_size,
-        spec.heads,
-        spec.kv_heads,
+        len(shard.heads),
+        len(shard.kv_heads),
         spec.head_size,
         page_size,
         unrotated=spec.head_size - max((rope.rotated(spec.head_size) for rope in spec.ropes), default=0),
@@ -44,13 +46,20 @@ def layer_shape(spec: ModelSpec, max_context: int, page_size: int) -> LayerShape
 
 
 def load_decoder(
-    spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, max_context: int, layers_loaded: Callable[[int], None]
+    spec: ModelSpec,
+    checkpoint: Checkpoint,
+    ops: Ops,
+    group: Group,
+    max_context: int,
+    layers_loaded: Callable[[int], None],
 ) -> Decoder:
-    return _Loader(spec, checkpoint, ops, max_context).decoder(layers_loaded)
+    return _Loader(spec, checkpoint, ops, group, max_context).decoder(layers_loaded)
 
 
 class _Loader:
-    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, max_context: int) -> None:
+    def __init__(self, spec: ModelSpec, checkpoint: Checkpoint, ops: Ops, group: Group, max_context: int) -> None:
+        self.group, self.shard = group, Shard.plan(spec, group.size, group.rank)
+        self.hidden = Axis(spec.hidden_size)
         self.spec, self.checkpoint, self.ops, self.max_context = spec, checkpoint, ops, max_context
         self.names = spec.names[self._first_held(f"{names.root}.{names.final_norm}" for names in spec.names)]
         self.rotations = {rope: self._rotation(rope) for rope in {layer.rope for layer in spec.layers}}
@@ -67,10 +76,12 @@ class _Loader:
             name = f"{names.root}.{names.position_embedding}.weight"
             positions = checkpoint.tensors.read(name, (spec.positions, spec.hidden_size)).to(self.ops.target.dtype)
         embedding, head = self._embedding_and_head()
-        head_bias = checkpoint.bias(names.head, spec.vocab_size, required=False)
+        head_bias = self._bias(names.head, Axis(spec.vocab_size, indices(self.shard.vocabulary)), required=False)
         decoder = Decoder(
             spec,
             self.ops,
+            self.group,
+            self.shard,
             embedding,
             positions,
             layers,
@@ -114,27 +125,37 @@ class _Loader:
     def _embedding_and_head(self) -> tuple[torch.Tensor, Weight]:
         checkpoint, dtype, tied = self.checkpoint, self.ops.target.dtype, self.spec.is_tied
         own, head_name = f"{self.names.root}.{self.names.embedding}", self.names.head
-        shape = (self.spec.vocab_size, self.spec.hidden_size)
+        shape, tokens = (self.spec.vocab_size, self.spec.hidden_size), self.shard.vocabulary
         # Of two tied tensors, a writer may have kept either, or both.
         source = head_name if tied and not checkpoint.holds(own) and checkpoint.holds(head_name) else own
-        stored = checkpoint.tensors.read(f"{source}.weight", shape)
+        stored = checkpoint.tensors.read(f"{source}.weight", shape, cut=[[slice(tokens.start, tokens.stop)]])
         embedding = stored.to(dtype) if stored.element_size() >= dtype.itemsize else stored
         if tied and not checkpoint.holds(head_name):
             return embedding, DenseWeight(embedding)
-        head = checkpoint.stored_weight(head_name, *shape)
+        head = checkpoint.stored_weight(head_name, Axis(shape[0], indices(tokens)), self.hidden)
         is_copy = tied and isinstance(head, DenseWeight) and torch.equal(head.values, stored)
         return embedding, DenseWeight(embedding) if is_copy else head
 
-    def _module(self, name: str, outputs: int, inputs: int, has_bias: bool) -> Module:
-        weight = self.checkpoint.layer_weight(name, outputs, inputs)
-        return Module(weight, self.checkpoint.bias(name, outputs, has_bias))
+    def _bias(self, name: str, outputs: Axis, required: bool) -> torch.Tensor | None:
+        bias = self.checkpoint.bias(name, outputs.length, required)
+        return bias if bias is None or outputs.wanted is None else bias[outputs.wanted]
 
-    def _modules(self, prefix: str, names: tuple[str, ...], widths: list[int], has_bias: bool) -> list[Module]:
-        """Modules that read the hidden state: one for each width, or one that fuses them."""
+    def _modules(self, prefix: str, names: tuple[str, ...], parts: list[Axis], has_bias: bool) -> list[Module]:
+        """Modules that read the hidden state: one for each part, or one that has them end to end."""
         return [
-            self._module(f"{prefix}.{name}", width, self.spec.hidden_size, has_bias)
-            for name, width in zip(names, widths if len(names) > 1 else [sum(widths)], strict=True)
+            Module(self.checkpoint.layer_weight(name, outputs, self.hidden), self._bias(name, outputs, has_bias))
+            for name, outputs in zip(
+                (f"{prefix}.{name}" for name in names), parts if len(names) > 1 else [Axis.join(parts)], strict=True
+            )
         ]
+
+    def _summed_module(self, name: str, inputs: Axis, has_bias: bool) -> Module:
+        """One that writes the hidden state. The ranks' results are added up, so only the first has the bias."""
+        weight, bias = self.checkpoint.layer_weight(name, self.hidden, inputs), self._bias(name, self.hidden, has_bias)
+        scales = self.checkpoint.input_scales(name, inputs.length)
+        if scales is not None and inputs.wanted is not None:
+            scales = scales[inputs.wanted]
+        return Module(weight, None if self.shard.rank else bias, scales)
 
     def _layer(self, layer: LayerSpec, prefix: str) -> Layer:
         spec, names, hidden = self.spec, self.names, self.spec.hidden_size
@@ -143,7 +164,8 @@ class _Loader:
         qk_weights = [self._norm_weight(f"{prefix}.{name}", spec.head_size) for name in names.qk_norms or ()]
         branch_weights = [self._norm_weight(f"{prefix}.{name}", hidden) for name in names.branch_norms or ()]
         qkv = Projection(self.ops, self._qkv(prefix), after_norm=True)
-        output = self._module(f"{prefix}.{names.output}", hidden, spec.heads * spec.head_size, "output" in spec.biased)
+        attended = Axis(spec.heads * spec.head_size, indices(self.shard.heads, spec.head_size))
+        output = self._summed_module(f"{prefix}.{names.output}", attended, "output" in spec.biased)
         width = layer.mlp_width
         return Layer(
             attention_norm=self._norm(f"{prefix}.{names.attention_norm}"),
@@ -159,40 +181,52 @@ class _Loader:
         )
 
     def _qkv(self, prefix: str) -> list[Module]:
-        """Their outputs are all the queries, then the keys, then the values."""
-        spec = self.spec
-        widths = [heads * spec.head_size for heads in (spec.heads, spec.kv_heads, spec.kv_heads)]
-        modules = self._modules(prefix, self.names.qkv, widths, "qkv" in spec.biased)
-        if not spec.qkv_by_kv_head or spec.kv_heads == 1:
-            return modules
-        stored = torch.arange(sum(widths), device=self.ops.target.device).view(spec.kv_heads, -1)
-        parts = stored.split([width // spec.kv_heads for width in widths], 1)
-        return [modules[0].take_out(torch.cat([part.flatten() for part in parts]))]
+        """Their outputs are the rank's queries, then its keys, then its values."""
+        spec, shard = self.spec, self.shard
+        queries = Axis(spec.heads * spec.head_size, indices(shard.heads, spec.head_size))
+        keys = Axis(spec.kv_heads * spec.head_size, indices(shard.kv_heads, spec.head_size))
+        parts = [queries, keys, keys]
+        if spec.qkv_by_kv_head:
+            joined = Axis.join(parts)
+            stored = torch.arange(joined.length).view(spec.kv_heads, -1)
+            places = torch.cat([each.flatten() for each in stored.split([p.length // spec.kv_heads for p in parts], 1)])
+            parts = [Axis(joined.length, places[joined.wanted])]
+        return self._modules(prefix, self.names.qkv, parts, "qkv" in spec.biased)
+
+    def _columns(self, down: str, width: int) -> Axis:
+        """The rank's columns of an MLP: a run of the groups of `down`, wherever act-order has put their inputs."""
+        part = indices(part_of(width, self.shard.size, self.shard.rank))
+        return Axis(width, self.checkpoint.inputs_by_group(down, width)[part])
+
+    def _mlp_modules(self, prefix: str, up: tuple[str, ...], down: str, width: int, has_bias: bool) -> Expert:
+        columns = self._columns(f"{prefix}.{down}", width)
+        return (
+            self._modules(prefix, up, [columns] * (1 + self.spec.activation.gated), has_bias),
+            self._summed_module(f"{prefix}.{down}", columns, has_bias),
+        )
 
     def _mlp(self, prefix: str, width: int) -> Mlp:
-        spec, has_bias = self.spec, "mlp" in self.spec.biased
-        up = self._modules(prefix, self.names.up, [width] * (1 + spec.activation.gated), has_bias)
-        down = self._module(f"{prefix}.{self.names.down}", spec.hidden_size, width, has_bias)
-        return Mlp(self.ops, up, down, spec.activation, after_norm=True)
+        up, down = self._mlp_modules(prefix, self.names.up, self.names.down, width, "mlp" in self.spec.biased)
+        return Mlp(self.ops, up, down, self.spec.activation, after_norm=True)
 
     def _experts(self, prefix: str, width: int, spec: ExpertsSpec) -> Experts:
-        checkpoint, hidden = self.checkpoint, self.spec.hidden_size
+        """Every rank has the router, and a part of each expert."""
+        checkpoint, hidden = self.checkpoint, self.hidden
         block = f"{prefix}.{EXPERT_BLOCKS[self._first_held(f'{prefix}.{name}.gate' for name in EXPERT_BLOCKS)]}"
         router = Module(
-            checkpoint.stored_weight(f"{block}.gate", spec.count, hidden),
+            checkpoint.stored_weight(f"{block}.gate", Axis(spec.count), hidden),
             checkpoint.bias(f"{block}.gate", spec.count, required=False),
         )
-        if f"{block}.experts.gate_up_proj" in checkpoint.tensors:
-            ups = checkpoint.stacked_layer_weights(f"{block}.experts.gate_up_proj", spec.count, 2 * width, hidden)
-            downs = checkpoint.stacked_layer_weights(f"{block}.experts.down_proj", spec.count, hidden, width)
+        experts: list[Expert]
+        if (stacked := f"{block}.experts.gate_up_proj") in checkpoint.tensors:
+            columns = self._columns(f"{block}.experts.down_proj", width)
+            ups = checkpoint.stacked_layer_weights(stacked, spec.count, Axis.join([columns, columns]), hidden)
+            downs = checkpoint.stacked_layer_weights(f"{block}.experts.down_proj", spec.count, hidden, columns)
             experts = [([Module(up)], Module(down)) for up, down in zip(ups, downs, strict=True)]
         else:
             gate, up, down = EXPERT_MODULES[self._first_held(f"{block}.experts.0.{each[0]}" for each in EXPERT_MODULES)]
             experts = [
-                (
-                    self._modules(f"{block}.experts.{index}", (gate, up), [width, width], has_bias=False),
-                    self._module(f"{block}.experts.{index}.{down}", hidden, width, has_bias=False),
-                )
+                self._mlp_modules(f"{block}.experts.{index}", (gate, up), down, width, has_bias=False)
                 for index in range(spec.count)
             ]
         return Experts(self.ops, router, experts, spec.top_k, spec.normalize, self.spec.activation)

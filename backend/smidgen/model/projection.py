@@ -13,6 +13,7 @@ from smidgen.weights import Weight, concat
 class Module:
     weight: Weight
     bias: torch.Tensor | None = None
+    input_scales: torch.Tensor | None = None  # only the last module of an `Mlp` may have these
 
     def take_out(self, outputs: torch.Tensor) -> "Module":
         return Module(self.weight.take_out(outputs), None if self.bias is None else self.bias[outputs])
@@ -33,11 +34,13 @@ def fuse(modules: Sequence[Module]) -> list[tuple[Weight, torch.Tensor | None]]:
 def fold_order(up: Sequence[Module], down: Module, activation: Activation) -> tuple[Sequence[Module], Module]:
     """If down wants its inputs in another order, the modules before it give them so, and nothing is gathered."""
     weight, order = down.weight.sorted_by_group()
+    input_scales = down.input_scales
     if order is not None:
+        input_scales = None if input_scales is None else input_scales[order]
         if activation.gated and len(up) == 1:  # gate and up are one module on disk
             order = torch.cat((order, order + down.weight.shape[1]))
         up = [module.take_out(order) for module in up]
-    return up, Module(weight, down.bias)
+    return up, Module(weight, down.bias, input_scales)
 
 
 class Projection:
@@ -89,8 +92,10 @@ class Mlp:
     def __init__(self, ops: Ops, up: Sequence[Module], down: Module, activation: Activation, after_norm: bool) -> None:
         up, down = fold_order(up, down, activation)
         self._up, self._down = Projection(ops, up, activation, after_norm), Projection(ops, [down])
+        self._scales = None if down.input_scales is None else down.input_scales.to(ops.target.dtype)
         self.input_order = self._up.input_order
         self.nbytes = self.step_bytes = self._up.nbytes + self._down.nbytes
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        return self._down(self._up(x))
+        x = self._up(x)
+        return self._down(x if self._scales is None else x.mul_(self._scales))

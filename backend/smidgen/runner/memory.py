@@ -1,6 +1,7 @@
 """Sizes the KV cache from what is left after the largest step has really run."""
 
 import logging
+import sys
 
 import torch
 
@@ -51,21 +52,25 @@ def _spare_gpu_bytes(runner: Runner, fraction: float, max_context: int) -> int:
     return spare
 
 
-def _spare_host_bytes(fraction: float) -> int:
+def _spare_host_bytes(fraction: float, ranks: int) -> int:
     """A CPU step is small beside the share that is left to others, and the cache takes memory only as it fills."""
     total, free = host.memory()
-    return min(int(total * fraction) - host.process_bytes(), int(free * 0.9))
+    return min(int(total * fraction) - host.process_bytes(), int(free * 0.9 / ranks))
 
 
 def size_cache(runner: Runner, config: ModelConfig, max_context: int, models_on_device: int) -> tuple[int, int]:
     """The number of pages, and the longest context that they allow."""
     on_gpu = runner.device.type == "cuda"
     fraction = config.memory_fraction or DEFAULT_FRACTION[runner.device.type] / models_on_device
-    spare = _spare_gpu_bytes(runner, fraction, max_context) if on_gpu else _spare_host_bytes(fraction)
-    fitting = max(spare, 0) // (runner.kv_bytes_per_token * PAGE_SIZE)
+    group = runner.group
+    share = fraction / group.ranks_on_device
+    spare = _spare_gpu_bytes(runner, share, max_context) if on_gpu else _spare_host_bytes(share, group.ranks_on_device)
+    own = max(spare, 0) // (runner.kv_bytes_per_token * PAGE_SIZE)
+    fitting = group.smallest(own)
+    spare = group.smallest(spare if own == fitting else sys.maxsize)  # of the rank that sets the limit
     room = (
         f"memory_fraction {fraction:.2g} of the {'GPU' if on_gpu else 'host'} leaves {spare / GIB:.2f} GiB for the "
-        f"KV cache, which holds {fitting * PAGE_SIZE} tokens"
+        f"KV cache{' of one rank' * (group.size > 1)}, which holds {fitting * PAGE_SIZE} tokens"
     )
     if config.kv_cache_tokens:
         pages = -(-config.kv_cache_tokens // PAGE_SIZE)

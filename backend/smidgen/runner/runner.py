@@ -19,7 +19,9 @@ SCORED_AT_ONCE = 128  # bounds the logits that prompt log-probabilities need
 class Runner:
     def __init__(self, decoder: Decoder, max_batch_size: int, max_context: int) -> None:
         self.decoder, self.max_batch_size = decoder, max_batch_size
-        self.device = decoder.ops.target.device
+        self.device, self.group = decoder.ops.target.device, decoder.group
+        # A graph pads its step, so either all ranks use them or none.
+        self._uses_graphs = self.group.smallest(int(decoder.ops.fit_cuda_graphs and self.group.fits_cuda_graphs))
         self._sampler = Sampler(decoder.ops, max_batch_size, decoder.spec.vocab_size)
         # The extra row belongs to the tokens that pad a graph.
         table_shape = (max_batch_size + 1, -(-max_context // PAGE_SIZE))
@@ -33,20 +35,20 @@ class Runner:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        spec = self.decoder.spec
-        return 2 * len(spec.layers) * spec.kv_heads * spec.head_size * self.decoder.ops.target.dtype.itemsize
+        spec, kv_heads = self.decoder.spec, len(self.decoder.shard.kv_heads)
+        return 2 * len(spec.layers) * kv_heads * spec.head_size * self.decoder.ops.target.dtype.itemsize
 
     def allocate_cache(self, pages: int, graph_sizes: list[int]) -> None:
         """Replace the KV cache, and the graphs, which hold its address."""
         spec, ops = self.decoder.spec, self.decoder.ops
         self._graphs, self._hidden = None, torch.empty(0)
-        shape = (2, pages + 1, PAGE_SIZE, spec.kv_heads, spec.head_size)
+        shape = (2, pages + 1, PAGE_SIZE, len(self.decoder.shard.kv_heads), spec.head_size)
         self._caches = [torch.empty(shape, dtype=ops.target.dtype, device=self.device) for _ in self.decoder.layers]
-        if ops.fit_cuda_graphs and graph_sizes:
+        if self._uses_graphs and graph_sizes:
             self._graphs = DecodeGraphs(self._decode, graph_sizes, self.max_batch_size, self.device)
 
     def forward(self, step: Step) -> None:
-        for admission in step.admitted:
+        for admission in step.admitted if self.group.rank == 0 else ():
             self._sampler.admit(admission)
         if step.admitted and (short_context := self.decoder.spec.short_context):
             offsets = {admission.row: short_context * admission.is_long for admission in step.admitted}
@@ -69,8 +71,11 @@ class Runner:
         )
 
     def sample(self, step: Step) -> Callable[[], StepResult]:
-        """Follows `forward` of the same step. The function returned waits for the device."""
-        results = {"scores": self._score(step)} if step.scored else {}
+        """Follows `forward` of the same step. The function returned waits for the device.
+
+        Only rank 0 samples, and its result alone has anything in it.
+        """
+        results = self._score(step) if step.scored else {}
         rows = [step.rows[run] for run in step.sampled]
         if rows:
             hidden = self._hidden
@@ -78,7 +83,9 @@ class Runner:
                 ends = list(accumulate(step.counts))
                 hidden = hidden[upload(self.device, [ends[run] - 1 for run in step.sampled])[0]]
             positions = [step.starts[run] + step.counts[run] for run in step.sampled]
-            results |= self._sampler.sample(self.decoder.logits(hidden), rows, positions)
+            if (logits := self.decoder.logits(hidden)) is not None:
+                results |= self._sampler.sample(logits, rows, positions)
+            self.group.broadcast(self._sampler.last_tokens)
         download = Download(results)
 
         def wait() -> StepResult:
@@ -91,13 +98,14 @@ class Runner:
 
         return wait
 
-    def _score(self, step: Step) -> torch.Tensor:
+    def _score(self, step: Step) -> dict[str, torch.Tensor]:
         places, successors = (ints.split(SCORED_AT_ONCE) for ints in upload(self.device, step.scored, step.successors))
         scores = [
-            self.decoder.logits(self._hidden[block]).log_softmax(1).gather(1, tokens[:, None].long())
+            logits.log_softmax(1).gather(1, tokens[:, None].long())
             for block, tokens in zip(places, successors, strict=True)
+            if (logits := self.decoder.logits(self._hidden[block])) is not None
         ]
-        return torch.cat(scores)[:, 0]
+        return {"scores": torch.cat(scores)[:, 0]} if scores else {}
 
     def _decode(self, tokens: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
         return self._run(tokens, PagedBatch(positions, rows, self._page_table, PAGE_SIZE, len(tokens), self._no_chunks))

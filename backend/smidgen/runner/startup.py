@@ -11,6 +11,7 @@ from smidgen.group import Group
 from smidgen.messages import Load, Progress, Ready
 from smidgen.model.config_json import read_spec
 from smidgen.model.loading import layer_shape, load_decoder
+from smidgen.model.sharding import Shard
 from smidgen.model.spec import ModelSpec
 from smidgen.ops import Ops, Target
 from smidgen.runner.device import choose_device
@@ -20,12 +21,12 @@ from smidgen.runner.runner import Runner
 from smidgen.step import PAGE_SIZE
 
 
-def _choose_dtype(config: ModelConfig, spec: ModelSpec, device: torch.device) -> torch.dtype:
+def _choose_dtype(config: ModelConfig, spec: ModelSpec, group: Group) -> torch.dtype:
     if config.dtype != "auto":
         return getattr(torch, config.dtype)
-    if device.type == "cpu":
+    if group.device.type == "cpu":
         return torch.float32
-    has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+    has_bfloat16 = group.smallest(torch.cuda.get_device_capability(group.device)[0]) >= 8
     if spec.overflows_float16:
         return torch.bfloat16 if has_bfloat16 else torch.float32
     return torch.bfloat16 if has_bfloat16 and spec.dtype != "float16" else torch.float16
@@ -54,18 +55,18 @@ def start_runner(load: Load, report: Callable[[Progress], None], group: Group | 
     if max_context > spec.max_context:
         raise ConfigError(f"max_context is {max_context}, but the model allows at most {spec.max_context}")
     group = group or Group(choose_device(config))
-    device = group.device
-    max_batch_size, max_step_tokens = _step_limits(config, device)
-    target = Target(device, _choose_dtype(config, spec, device), max_step_tokens, config.fp8_arithmetic)
+    device, shard = group.device, Shard.plan(spec, group.size, group.rank)
+    max_batch_size, max_step_tokens = map(group.smallest, _step_limits(config, device))
+    target = Target(device, _choose_dtype(config, spec, group), max_step_tokens, config.fp8_arithmetic)
     checkpoint = Checkpoint(load.folder, config.quantization, device)
 
     report(Progress("testing kernels", 0, 1))
-    ops = Ops(target, layer_shape(spec, max_context, PAGE_SIZE), spec.vocab_size)
+    ops = Ops(target, layer_shape(spec, shard, max_context, PAGE_SIZE), spec.vocab_size)
     report(Progress("testing kernels", 1, 1))
 
     layers = len(spec.layers)
     decoder = load_decoder(
-        spec, checkpoint, ops, max_context, lambda done: report(Progress("loading layers", done, layers))
+        spec, checkpoint, ops, group, max_context, lambda done: report(Progress("loading layers", done, layers))
     )
     quantization = checkpoint.quantization
     del checkpoint  # its mapped files would count as memory in use

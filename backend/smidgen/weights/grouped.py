@@ -68,6 +68,11 @@ class GroupedWeight:
         outputs = outputs.to(self.codes.device)
         return self._with(**{name: getattr(self, name)[outputs] for name in (*self.BY_OUTPUT, *self.BY_GROUP)})
 
+    def with_codes_of_only(self, outputs: torch.Tensor, inputs: torch.Tensor) -> Self:
+        """For a weight whose codes were read for these outputs and inputs alone, and the rest whole."""
+        names = {*self.BY_OUTPUT, *self.BY_GROUP} - {"codes"}
+        return self._with(groups=self.groups[inputs], **{name: getattr(self, name)[outputs] for name in names})
+
     def take_in(self, inputs: torch.Tensor) -> Self:
         return self._with(codes=pack_codes(self._unpacked()[:, inputs], self.encoding[0]), groups=self.groups[inputs])
 
@@ -82,7 +87,8 @@ class GroupedWeight:
         size = next((size for size in sizes if not (counts[:-1] % size).any()), sizes[-1])
         padding = -counts % size
         sources = used.repeat_interleave((counts + padding) // size)
-        padding[-1] = 0
+        if not padding[:-1].any():  # otherwise it is padded too, so that the kernels get a width that they like
+            padding[-1] = 0
         # Padding columns are appended, so a stable sort leaves each at the end of its group.
         padded_groups = used.repeat_interleave(padding)
         order = torch.cat((self.groups, padded_groups)).argsort(stable=True)

@@ -1,0 +1,127 @@
+"""A model's runners on several ranks, with no scheduler, where the logits can be seen."""
+
+import os
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+from unittest import mock
+
+import torch
+
+from smidgen.config import ModelConfig
+from smidgen.group import Group
+from smidgen.messages import Load, Ready
+from smidgen.ops.selection import Selector
+from smidgen.runner.startup import start_runner
+from smidgen.sampling import SamplingParams
+from smidgen.step import LAST_SAMPLED, Admission, Step
+
+EXHAUSTIVE = os.environ.get("SMIDGEN_TEST_EXHAUSTIVE") == "1"
+
+
+@dataclass
+class Result:
+    ready: Ready
+    logits: torch.Tensor | None  # after each token of the prompt; on rank 0
+    tokens: list  # the greedy ones that follow; on rank 0
+    used_graphs: bool
+
+
+def run_rank(folder, group, prompt, new_tokens=0, **config):
+    config = {"kv_cache_tokens": 128, "max_context": 128, "max_batch_size": 2, "max_step_tokens": 128} | config
+    runner, ready = start_runner(Load(ModelConfig(model=str(folder), **config), folder), lambda progress: None, group)
+    admission = Admission(0, SamplingParams(temperature=0), 0, frozenset(), prompt, len(prompt))
+    pages = [number for index in range(8) for number in (0, index, 1 + index)]
+    step = Step([0], [0], [len(prompt)], prompt, [0], new_pages=pages, admitted=[admission])
+    runner.forward(step)
+    logits, tokens = runner.decoder.logits(runner._hidden), []
+    for position in range(len(prompt), len(prompt) + new_tokens):
+        tokens += runner.sample(step)().tokens
+        step = Step([0], [position], [1], [LAST_SAMPLED], [0])
+        runner.forward(step)
+    return Result(ready, None if logits is None else logits.cpu(), tokens, runner._graphs is not None)
+
+
+class ThreadGroup(Group):
+    def __init__(self, rank, slots, barrier):
+        super().__init__(torch.device("cpu"))
+        self.rank, self.size, self._slots, self._barrier = rank, len(slots), slots, barrier
+
+    def _exchange(self, value):
+        self._slots[self.rank] = value
+        self._barrier.wait()
+        values = list(self._slots)
+        self._barrier.wait()
+        return values
+
+    def all_reduce(self, x):
+        return sum(self._exchange(x))
+
+    def gather(self, x):
+        parts = self._exchange(x)
+        return None if self.rank else parts
+
+    def broadcast(self, x):
+        x.copy_(self._exchange(x.clone())[0])
+
+    def smallest(self, value):
+        return min(self._exchange(value))
+
+
+def on_threads(folder, size, *arguments, **config):
+    """Each rank's Result. The references run, so that no shape has to be compiled for."""
+    slots, barrier = [None] * size, threading.Barrier(size)
+
+    def run(rank):
+        try:
+            return run_rank(folder, ThreadGroup(rank, slots, barrier), *arguments, **config)
+        except threading.BrokenBarrierError:
+            return None  # another rank raises the cause
+        except Exception:
+            barrier.abort()
+            raise
+
+    with mock.patch.object(Selector, "fast", return_value=None), ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size)))
+
+
+_group = None  # of a process of `Processes`
+
+
+def _join(store_file, size, rank, device_type):
+    from smidgen.ranks import DistributedGroup
+
+    global _group
+    has_own_card = device_type == "cuda" and size <= torch.cuda.device_count()
+    device = torch.device("cpu") if device_type == "cpu" else torch.device("cuda", rank if has_own_card else 0)
+    if device_type == "cuda":
+        torch.cuda.set_device(device)
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    store, backend = torch.distributed.FileStore(store_file, size), "nccl" if has_own_card else "gloo"
+    _group = DistributedGroup(device, rank, size, store, backend, 1 if has_own_card else size)
+    return backend
+
+
+def _run(folder, arguments, config):
+    return run_rank(folder, _group, *arguments, **config)
+
+
+class Processes:
+    """Ranks on torch.distributed that load one model after another. With too few GPUs, they share one over gloo."""
+
+    def __init__(self, folder, size, device_type):
+        self._pools = [ProcessPoolExecutor(1, get_context("spawn")) for _ in range(size)]
+        joins = [
+            pool.submit(_join, str(folder / "store"), size, rank, device_type) for rank, pool in enumerate(self._pools)
+        ]
+        self.backend = joins[0].result()
+
+    def run(self, folder, *arguments, **config):
+        return [each.result(600) for each in [pool.submit(_run, folder, arguments, config) for pool in self._pools]]
+
+    def close(self):
+        for pool in self._pools:
+            for process in list(pool._processes.values()):
+                process.kill()  # one that waits for a failed rank would never end
+            pool.shutdown()
