@@ -2,12 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 # One thread for each test process: the processes already fill the cores.
-PARALLEL = -n auto --maxprocesses 8 --dist loadfile
+PARALLEL = -n auto --maxprocesses 8 --dist loadscope
 PYTEST = OMP_NUM_THREADS=1 pytest $(PARALLEL)
 # The quantize extra needs an older transformers, so it has an environment of its own, laid over the main one.
 EXTRA = $(VENV)/quantize
 
-.PHONY: run test test-quantize test-quantize-long quick lint
+.PHONY: run test test-compile test-quantize test-quantize-long quick lint
 
 run: $(VENV)/.installed
 	examples/run.sh
@@ -15,6 +15,9 @@ run: $(VENV)/.installed
 test: $(VENV)/.installed
 	$(PYTEST) --ignore tests/quantize
 	$(MAKE) --no-print-directory test-quantize
+
+test-compile: $(VENV)/.installed
+	SMIDGEN_TEST_EXHAUSTIVE=1 $(PYTEST) --dist load tests/kernels/test_compile.py
 
 test-quantize: $(EXTRA)/.installed
 	OMP_NUM_THREADS=1 $(EXTRA)/bin/python -m pytest $(PARALLEL) tests/quantize

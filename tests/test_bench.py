@@ -36,7 +36,12 @@ def test_flags_for_random_weights_are_not_ignored_on_a_checkpoint(tiny_llama, ca
 
 
 @pytest.mark.parametrize(
-    ("flags", "cause"), [("--transformers", "needs an unquantized checkpoint"), ("--kernels --offline 8", "takes only")]
+    ("flags", "cause"),
+    [
+        ("--transformers", "needs an unquantized checkpoint"),
+        ("--kernels --offline 8", "takes only"),
+        ("--format nf4 --bits 8", "--bits does not go with --format nf4"),
+    ],
 )
 def test_flags_that_cannot_apply_are_refused_before_any_timing(flags, cause, capsys):
     assert main(["bench", "--shape", "tiny", *flags.split()]) == 1

@@ -4,14 +4,13 @@ import pytest
 import tritonclient.grpc
 from safetensors.torch import load_file
 
-from support.models import TOOL_WRITTEN
+from support.models import COMMITTED
 from support.server import running_server
 from support.triton_client import grpc_stream, tensors
 
-FOLDER = TOOL_WRITTEN / "gptq-llama-4b-g32-actorder-asym"
+FOLDER = COMMITTED / "autogptq-llama-4b-g128-legacy"
 
 
-@pytest.mark.skipif(not FOLDER.is_dir(), reason="no tool-written checkpoints")
 @pytest.mark.parametrize(("device", "tolerance"), [("cpu", 1e-4), pytest.param("cuda", 2e-2, marks=pytest.mark.gpu)])
 def test_streamed_over_grpc(device, tolerance):
     expected = load_file(FOLDER / "expected.safetensors")

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from support.core import Core, prompt_of
-from support.models import LIMITS, relative_error, write_gptq_llama
+from support.models import COMMITTED, LIMITS, relative_error, write_gptq_llama
 
 pytestmark = pytest.mark.gpu
 triton = pytest.importorskip("triton")
@@ -23,6 +24,20 @@ def test_a_long_context_and_a_full_batch_compile_nothing_and_equal_transformers(
     for (prompt, _), answer in list(zip(requests, answers, strict=True))[::11]:
         expected = model(torch.tensor([prompt + answer.tokens[:-1]]).cuda()).logits[0, len(prompt) - 1 :]
         assert relative_error(torch.stack(answer.logits), expected.cpu()) < LIMITS["float16"]
+
+
+@pytest.mark.parametrize("name", ["fp8-qwen3-block", "ct-llama3-fp8-static"])
+def test_fp8_runs_weight_only_on_a_card_without_that_arithmetic(monkeypatch, name):
+    from support.variants import CARDS
+
+    monkeypatch.setattr("smidgen_kernels.gpu.Gpu.of", lambda device: CARDS["a10g"])
+    monkeypatch.setenv("DISABLE_MMA_V3", "1")
+    core, expected = (
+        Core(COMMITTED / name, "cuda", dtype="float16"),
+        load_file(COMMITTED / name / "expected.safetensors"),
+    )
+    assert (core.ready.kernels["float_matmul"], core.ready.fallbacks) == ("triton", [])
+    assert relative_error(core.prompt_logits(expected["input_ids"].tolist()), expected["logits"]) < LIMITS["float16"]
 
 
 @pytest.mark.parametrize("card", ["a100", "a10g"])

@@ -13,6 +13,7 @@ from smidgen.checkpoint import Axis, Checkpoint
 COMMITTED = Path(__file__).parents[1] / "checkpoints"
 # More of the same kind, which a bare clone lacks.
 TOOL_WRITTEN = Path(os.environ.get("SMIDGEN_TEST_CHECKPOINTS", Path(__file__).parents[3] / "shared" / "checkpoints"))
+EXHAUSTIVE = os.environ.get("SMIDGEN_TEST_EXHAUSTIVE") == "1"  # in place of the samples that CI has time for
 # Relative L2 error of the logits.
 LIMITS = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 

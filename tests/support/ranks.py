@@ -17,8 +17,6 @@ from smidgen.runner.startup import start_runner
 from smidgen.sampling import SamplingParams
 from smidgen.step import LAST_SAMPLED, Admission, Step
 
-EXHAUSTIVE = os.environ.get("SMIDGEN_TEST_EXHAUSTIVE") == "1"
-
 
 @dataclass
 class Result:
