@@ -55,7 +55,6 @@ def test_overrides_replace_even_a_wrong_value(read):
         ("model: a/b\ndtype: half", "line 2: dtype must be one of auto, float16, bfloat16, float32, not 'half'"),
         ("model: a/b\nmax_context: 8k", "line 2: max_context must be a whole number (at least 2), not '8k'"),
         ("model: a/b\nmemory_fraction: 90", "line 2: memory_fraction must be a number (above 0 and at most 1)"),
-        ("model: a/b\ntensor_parallel: 2", "line 2: tensor_parallel above 1 is not supported in this release"),
         ("model: a/b\nadapters:\n  sql: ./sql", "line 2: adapters are not supported in this release"),
         ("model: [a, b]", "line 1: model must be a non-empty string"),
         ("model: a/b\n\tdtype: auto", "line 2: not valid YAML"),

@@ -61,8 +61,6 @@ class ModelConfig(Settings):
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:
-        if self.tensor_parallel > 1:
-            raise ConfigError("tensor_parallel above 1 is not supported in this release")
         if self.adapters:
             raise ConfigError("adapters are not supported in this release")
         return self

@@ -4,6 +4,9 @@ The engine runs `python -m smidgen.worker FD`, where FD is one end of a socket p
 `multiprocessing.connection.Connection`. The engine sends Load, then any number of Submit, Abort and AskStats. The
 worker answers with Progress and Log until Ready, then with Outputs and Stats. Failed is its last word. It exits
 when the engine's end closes.
+
+With several ranks, each has such a connection (over TCP, if it is on another machine), and only rank 0 is sent
+requests. While they start, the engine passes each Posted on to all of them.
 """
 
 from dataclasses import dataclass, field
@@ -18,10 +21,38 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
+class Place:
+    """A worker's place among the ranks of a model."""
+
+    rank: int
+    addresses: list[str]  # where each rank listens
+    local_rank: int  # among the ranks on its machine
+    local_size: int
+    secret: bytes = field(repr=False)  # opens the channel of the Steps
+
+    @property
+    def size(self) -> int:
+        return len(self.addresses)
+
+    @property
+    def address(self) -> str:
+        return self.addresses[self.rank]
+
+
+@dataclass(frozen=True)
 class Load:
     config: ModelConfig
     folder: Path
     models_on_device: int = 1  # they share the default memory fraction equally
+    place: Place | None = None  # unless it is alone
+
+
+@dataclass(frozen=True)
+class Posted:
+    """Something that the other ranks need in order to connect."""
+
+    key: str
+    value: bytes
 
 
 @dataclass(frozen=True)
@@ -62,7 +93,7 @@ class Log:
 
 @dataclass(frozen=True)
 class Ready:
-    """The model as it was loaded."""
+    """The model as it was loaded. Sizes in bytes are those of all its ranks together."""
 
     device: str  # "cpu", or the GPU's name
     dtype: str
@@ -106,5 +137,5 @@ class Failed:
     error: SmidgenError
 
 
-ToWorker = Load | Submit | Abort | AskStats
-FromWorker = Progress | Log | Ready | Outputs | Stats | Failed
+ToWorker = Load | Posted | Submit | Abort | AskStats
+FromWorker = Posted | Progress | Log | Ready | Outputs | Stats | Failed

@@ -1,4 +1,4 @@
-"""The Engine: one model in a worker process, for any number of requests at once."""
+"""The Engine: one model in worker processes, for any number of requests at once."""
 
 import asyncio
 import collections
@@ -18,9 +18,9 @@ from smidgen.engine.answer import Answer
 from smidgen.engine.download import model_folder
 from smidgen.engine.streams import Stream, Streams
 from smidgen.engine.tokenizer import Tokenizer
-from smidgen.engine.worker_process import WorkerProcess
+from smidgen.engine.workers import Workers
 from smidgen.errors import InvalidRequest, NotReady, SmidgenError
-from smidgen.messages import Abort, AskStats, FromWorker, Load, Log, Outputs, Progress, Ready, Stats, Submit, ToWorker
+from smidgen.messages import Abort, AskStats, FromWorker, Log, Outputs, Progress, Ready, Stats, Submit, ToWorker
 from smidgen.request import Delta, Request
 from smidgen.sampling import SamplingParams
 
@@ -45,7 +45,7 @@ class Engine:
         self.models_on_device = 1  # a server sets this before start()
         self.failure: SmidgenError | None = None  # why it does not serve and never will again
         self._info: Ready | None = None
-        self._worker: WorkerProcess | None = None
+        self._workers = Workers(self._on_message, self._end)
         self._loaded: Future[Ready] = Future()
         self._stats_waiters: collections.deque[Future[Stats]] = collections.deque()
         self._streams = Streams(abort=lambda request_id: self._send(Abort(request_id)))
@@ -69,10 +69,9 @@ class Engine:
         return self
 
     def close(self) -> None:
-        """Fail open requests and stop the worker. Also interrupts a start() on another thread."""
+        """Fail open requests and stop the workers. Also interrupts a start() on another thread."""
         self._end(NotReady("the engine was closed"))
-        if self._worker:
-            self._worker.stop(at_once=self._info is None)
+        self._workers.stop(at_once=self._info is None)
 
     def __enter__(self) -> Self:
         return self.start()
@@ -202,17 +201,14 @@ class Engine:
 
     def _load(self) -> None:
         folder = model_folder(self.config)
-        with self._failure_lock:
-            if self.failure:
-                return
-            self._worker = WorkerProcess(self._on_message, self._end)
-        self._send(Load(self.config, folder, self.models_on_device))
+        if self.failure:
+            return
+        self._workers.start(self.config, folder, self.models_on_device)
         self.tokenizer = Tokenizer(folder)
         self._info = self._loaded.result()
 
     def _send(self, message: ToWorker) -> None:
-        assert self._worker
-        self._worker.send(message)
+        self._workers.send(message)
 
     def _on_message(self, message: FromWorker) -> None:
         match message:

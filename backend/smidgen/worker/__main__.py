@@ -1,60 +1,25 @@
 """`python -m smidgen.worker FD`: speaks the protocol of `smidgen.messages` on that socket."""
 
-import gc
+import ctypes
 import logging
 import os
+import signal
 import sys
-import threading
+import time
 import traceback
-from multiprocessing.connection import Connection
 from pathlib import Path
-from queue import SimpleQueue
 
+from smidgen.channels import RankLost
 from smidgen.errors import EngineError, SmidgenError
-from smidgen.messages import Abort, AskStats, Failed, Load, Log, Submit, ToWorker
+from smidgen.worker.engine_link import EngineLink
 
-
-class _LogToEngine(logging.Handler):
-    def __init__(self, engine: Connection) -> None:
-        super().__init__()
-        self._engine = engine
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._engine.send(Log(record.levelno, record.getMessage()))
-
-
-def _receive(engine: Connection, inbox: SimpleQueue[ToWorker]) -> None:
-    try:
-        while True:
-            inbox.put(engine.recv())
-    finally:
-        os._exit(0)  # the engine is gone, and the main thread may be deep in a load
-
-
-def _serve(engine: Connection, inbox: SimpleQueue[ToWorker]) -> None:
-    import torch  # late, so that a broken install is reported like any other failure
-
-    from smidgen.worker.loop import Loop
-
-    load = inbox.get()
-    assert isinstance(load, Load)
-    torch.set_grad_enabled(False)
-    loop = Loop(load, engine.send)
-    gc.freeze()  # collections then skip the model's objects, and do not stall a step
-    engine.send(loop.ready)
-    while True:
-        while loop.scheduler.is_idle or not inbox.empty():
-            match inbox.get():
-                case Submit() as request:
-                    loop.scheduler.submit(request)
-                case Abort(request_id):
-                    loop.scheduler.abort(request_id)
-                case AskStats():
-                    engine.send(loop.scheduler.stats())
-        loop.turn(engine.send)
+_PR_SET_PDEATHSIG = 1
+_GRACE_SECONDS = 5
 
 
 def _explained(error: Exception) -> SmidgenError:
+    if isinstance(error, RankLost):
+        return EngineError(str(error))
     if isinstance(error, SmidgenError):
         return error
     frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -64,16 +29,20 @@ def _explained(error: Exception) -> SmidgenError:
 def main() -> None:
     # OpenMP's threads otherwise spin for milliseconds after each kernel, and keep the server's process off the cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    engine = Connection(int(sys.argv[1]))
-    inbox: SimpleQueue[ToWorker] = SimpleQueue()
-    threading.Thread(target=_receive, args=(engine, inbox), daemon=True).start()
+    if sys.platform == "linux":  # noticing that the engine has gone takes the GIL, which a stuck call may hold
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    engine = EngineLink(int(sys.argv[1]))
     logger = logging.getLogger("smidgen")
     logger.setLevel(logging.INFO)
-    logger.addHandler(_LogToEngine(engine))
+    logger.addHandler(engine.log_handler())
     try:
-        _serve(engine, inbox)
+        from smidgen.worker.roles import serve  # late, so that a broken install is reported like any other failure
+
+        serve(engine)
     except Exception as error:
-        engine.send(Failed(_explained(error)))
+        if isinstance(error, RankLost):
+            time.sleep(_GRACE_SECONDS)  # the engine should hear first of the rank that failed, and will end this one
+        engine.fail(_explained(error))
     finally:
         os._exit(1)  # tearing down a broken CUDA context can hang
 

@@ -2,15 +2,23 @@
 
 from collections.abc import Callable
 
+from smidgen.group import Group
 from smidgen.messages import Load, Outputs, Progress
 from smidgen.runner.startup import start_runner
 from smidgen.scheduler import Scheduler
-from smidgen.step import PAGE_SIZE, StepResult
+from smidgen.step import PAGE_SIZE, Step, StepResult
 
 
 class Loop:
-    def __init__(self, load: Load, report: Callable[[Progress], None]) -> None:
-        self.runner, self.ready = start_runner(load, report)
+    def __init__(
+        self,
+        load: Load,
+        report: Callable[[Progress], None],
+        group: Group | None = None,
+        tell_followers: Callable[[Step], None] = lambda step: None,
+    ) -> None:
+        self.runner, self.ready = start_runner(load, report, group)
+        self._tell_followers = tell_followers
         self.scheduler = Scheduler(
             self.ready.kv_cache_tokens // PAGE_SIZE,
             self.ready.max_batch_size,
@@ -26,6 +34,7 @@ class Loop:
             self._settle(deliver)  # nothing overlaps on a CPU, and the tokens would only wait
         step = self.scheduler.plan()
         if step:
+            self._tell_followers(step)
             self.runner.forward(step)
         self._settle(deliver)
         if step:

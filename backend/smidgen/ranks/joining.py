@@ -1,0 +1,107 @@
+"""From a worker that has just started to a member of a group that has been seen to work."""
+
+import os
+import shutil
+import threading
+from collections.abc import Callable
+
+import torch
+
+from smidgen.channels import Board, Listener, RankLost, connect
+from smidgen.errors import ConfigError, EngineError, SmidgenError
+from smidgen.messages import Place
+from smidgen.ranks.distributed_group import DistributedGroup
+from smidgen.ranks.steps import Followers, Leader
+from smidgen.ranks.store import BoardStore
+
+JOIN_SECONDS = 120  # NCCL alone can take half a minute on eight cards
+SHARED_MEMORY = "/dev/shm"
+_SHARED_MIB_PER_RANK = 128
+
+
+def join(
+    place: Place, device: torch.device, shares_device: bool, board: Board, give_up: Callable[[SmidgenError], None]
+) -> tuple[DistributedGroup, Followers | Leader]:
+    """The group, and this rank's end of the Steps. Another thread calls `give_up` if the ranks do not meet in time."""
+    backend = "gloo" if shares_device else "nccl"
+    if backend == "nccl":
+        check_shared_memory(place.local_size)
+    _await_the_others(place, device, board)
+    listener, is_connected = None, False
+
+    def time_out() -> None:
+        if is_connected:
+            advice = "; NCCL_DEBUG=INFO shows where it stops" * (backend == "nccl")
+            cause = f"a test all-reduce over {backend} among {_named(place, range(place.size))} did not finish"
+        elif listener:
+            cause, advice = f"{_named(place, listener.missing())} did not reach it", ""
+        else:
+            return  # rank 0 or `connect` can say more
+        give_up(EngineError(f"{cause} within {JOIN_SECONDS} s{advice}"))
+
+    timer = threading.Timer(JOIN_SECONDS, time_out)
+    timer.daemon = True
+    timer.start()
+    try:
+        steps: Followers | Leader
+        if place.rank == 0:
+            with Listener(place.address, place.secret, range(1, place.size)) as listener:
+                board.post("steps/port", b"%d" % listener.port)
+                steps = Followers(listener.wait())
+            board.post("steps/connected", b"")
+        else:
+            steps = _reach_the_leader(place, int(board.read("steps/port")))
+            board.read("steps/connected")
+        is_connected = True
+        ranks_on_device = place.local_size if shares_device else 1
+        group = DistributedGroup(
+            device, place.rank, place.size, BoardStore(board), backend, ranks_on_device, place.address
+        )
+        check_collectives(group)
+        return group, steps
+    finally:
+        timer.cancel()
+
+
+def check_shared_memory(local_size: int) -> None:
+    """NCCL takes its buffers as it needs them, so it could otherwise run out at any time."""
+    if local_size == 1 or os.environ.get("NCCL_SHM_DISABLE") == "1":
+        return
+    free = shutil.disk_usage(SHARED_MEMORY).free // 2**20 if os.path.isdir(SHARED_MEMORY) else 0
+    if free < (wanted := _SHARED_MIB_PER_RANK * local_size):
+        raise ConfigError(
+            f"{SHARED_MEMORY} has {free} MiB free, and NCCL should have {wanted} MiB for {local_size} GPUs. Give the "
+            "container more (Docker: --shm-size; Kubernetes: an emptyDir with medium: Memory), "
+            "or set NCCL_SHM_DISABLE=1, which is slow where the GPUs cannot reach each other directly"
+        )
+
+
+def check_collectives(group: DistributedGroup) -> None:
+    """Each kind once, which also has NCCL take its memory before the cache is sized."""
+    own = torch.full((1024,), group.rank + 1.0, device=group.device)
+    total, parts, first = group.all_reduce(own.clone()), group.gather(own), own.clone()
+    group.broadcast(first)
+    results = [("all-reduce", total, group.size * (group.size + 1) // 2), ("broadcast", first, 1)]
+    for name, result, right in results + [("gather", part, rank + 1) for rank, part in enumerate(parts or [])]:
+        if wrong := result[result != right].tolist():
+            advice = "; if the GPUs' peer access is faulty, set NCCL_P2P_DISABLE=1" * (group.backend == "nccl")
+            raise EngineError(f"a test {name} over {group.backend} gave {wrong[0]:g} in place of {right}{advice}")
+
+
+def _await_the_others(place: Place, device: torch.device, board: Board) -> None:
+    """With no time limit: importing torch from a slow disk can take minutes."""
+    board.post(f"device/{place.rank}", device.type.encode())
+    for rank in range(place.size):
+        if (theirs := board.read(f"device/{rank}").decode()) != device.type:
+            raise ConfigError(f"its device is {device.type}, but that of {_named(place, [rank])} is {theirs}")
+
+
+def _reach_the_leader(place: Place, port: int) -> Leader:
+    try:
+        return Leader(connect(place.addresses[0], port, place.secret, place.rank))
+    except OSError as error:
+        raise RankLost(f"cannot reach rank 0 at {place.addresses[0]}, port {port}: {error}") from None
+
+
+def _named(place: Place, ranks: range | list[int]) -> str:
+    return ", ".join(f"rank {rank} at {place.addresses[rank]}" for rank in ranks)

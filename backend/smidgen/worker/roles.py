@@ -1,0 +1,80 @@
+"""Rank 0 takes requests and schedules. The other ranks replay its Steps."""
+
+import gc
+import logging
+import os
+
+import torch
+
+from smidgen.group import Group
+from smidgen.messages import Abort, AskStats, Load, Ready, Submit
+from smidgen.ranks.joining import join
+from smidgen.ranks.steps import Followers, Leader
+from smidgen.runner import host
+from smidgen.runner.device import choose_device, ranks_share
+from smidgen.runner.memory import GIB
+from smidgen.runner.runner import Runner
+from smidgen.runner.startup import start_runner
+from smidgen.worker.engine_link import EngineLink
+from smidgen.worker.loop import Loop
+
+log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 0.1
+
+
+def serve(engine: EngineLink) -> None:
+    load = engine.inbox.get()
+    assert isinstance(load, Load)
+    torch.set_grad_enabled(False)
+    if load.place is None:
+        return _lead(engine, Loop(load, engine.send))
+    device = choose_device(load.config, load.place.local_rank, load.place.local_size)
+    group, steps = join(load.place, device, ranks_share(device), engine.board, engine.fail)
+    log.info("%d ranks passed a test all-reduce over %s", group.size, group.backend)
+    if isinstance(steps, Followers):
+        _lead(engine, Loop(load, engine.send, group, steps.send))
+    else:
+        _follow(engine, load, group, steps)
+
+
+def _lead(engine: EngineLink, loop: Loop) -> None:
+    _announce(engine, loop.runner, loop.ready)
+    while True:
+        while loop.scheduler.is_idle or not engine.inbox.empty():
+            match engine.inbox.get():
+                case Submit() as request:
+                    loop.scheduler.submit(request)
+                case Abort(request_id):
+                    loop.scheduler.abort(request_id)
+                case AskStats():
+                    engine.send(loop.scheduler.stats())
+        loop.turn(engine.send)
+
+
+def _follow(engine: EngineLink, load: Load, group: Group, leader: Leader) -> None:
+    """It cannot run far ahead of its device: rank 0 waits for tokens, which need every rank, before it plans on."""
+    runner, ready = start_runner(load, engine.send, group)
+    _announce(engine, runner, ready)
+    while True:
+        step = leader.receive()
+        runner.forward(step)
+        runner.sample(step)
+        if runner.device.type == "cuda" and leader.is_silent_for(_IDLE_SECONDS):
+            torch.cuda.synchronize()  # if a kernel has failed here, rank 0 is waiting for it and sends nothing more
+
+
+def _announce(engine: EngineLink, runner: Runner, ready: Ready) -> None:
+    if runner.group.size > 1:
+        on_gpu = runner.device.type == "cuda"
+        log.info(
+            "process %d on %s; %s; weights %.2f GiB, KV cache %.2f GiB, %.2f GiB in use",
+            os.getpid(),
+            f"{runner.device} ({ready.device})" if on_gpu else f"cpu ({torch.get_num_threads()} threads)",
+            runner.decoder.shard,
+            ready.weight_bytes / GIB,
+            ready.kv_cache_tokens * ready.kv_bytes_per_token / GIB,
+            (torch.cuda.memory_reserved() if on_gpu else host.process_bytes()) / GIB,
+        )
+    gc.freeze()  # collections then skip the model's objects, and do not stall a step
+    engine.send(ready)
