@@ -264,3 +264,11 @@ def test_too_little_memory(tiny_llama):
 def test_a_small_cache_cuts_the_context_and_says_so(tiny_llama, caplog):
     assert Core(tiny_llama, kv_cache_tokens=64).ready.max_context == 64
     assert "cut from 512 to 64" in caplog.text
+
+
+@pytest.mark.parametrize("module", ["model.layers.0.mlp.down_proj", "model.layers.1.self_attn.o_proj", "lm_head"])
+def test_a_bias_that_config_json_does_not_have_is_refused(tmp_path, module):
+    write_llama(tmp_path)
+    edit_tensors(tmp_path, {f"{module}.bias": torch.ones(256)})
+    with pytest.raises(CheckpointError, match=f"{module}.bias has no place in the model"):
+        Core(tmp_path)

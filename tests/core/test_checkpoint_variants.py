@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from smidgen.checkpoint import Axis, Checkpoint, is_quantized
 from smidgen.errors import CheckpointError, ConfigError
+from smidgen.model_files import read_json
 from smidgen.weights import DenseWeight
 from support.core import Core, prompt_of
 from support.families import CONFIGS, write_model
@@ -250,3 +251,17 @@ def test_awq_divisors_of_the_activation(tmp_path, ranks):
     result = on_threads(tmp_path, ranks, prompt)[0]
     assert "int_matmul" in result.ready.kernels
     assert relative_error(result.logits, model(torch.tensor([prompt])).logits[0]) < LIMITS["float32"]
+
+
+@pytest.mark.parametrize(
+    ("name", "rewrite"),
+    [
+        ("gptq-llama-3b-asym-tf5", lambda settings: settings | {"checkpoint_format": None}),
+        ("ct-llama-w8a8-int8", lambda settings: {"quant_method": "sparseml", "quantization_config": settings}),
+    ],
+)
+def test_other_spellings_of_the_settings(tmp_path, name, rewrite):
+    folder = copy_committed(name, tmp_path)
+    expected, settings = read_square(folder).dequantize(), read_json(folder / "config.json")["quantization_config"]
+    edit_config(folder, quantization_config=rewrite(settings))
+    assert torch.equal(read_square(folder).dequantize(), expected)

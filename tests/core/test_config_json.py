@@ -94,3 +94,9 @@ PHI_ROPE = CONFIGS["phi3"]["rope_scaling"]
 def test_refused_by_name(spec_of, family, changes, cause):
     with pytest.raises(CheckpointError, match=f"config.json: .*{cause}"):
         spec_of(COMMON | CONFIGS[family] | changes)
+
+
+@pytest.mark.parametrize(("name", "warns"), [("LlamaModel", False), ("MistralForCausalLM", True)])
+def test_model_type_decides_among_the_causal_architectures(spec_of, caplog, name, warns):
+    assert spec_of(LEAST["llama"] | {"model_type": "llama", "architectures": [name]}).layers[0].window is None
+    assert (f"says {name} and llama" in caplog.text) == warns

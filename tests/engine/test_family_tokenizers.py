@@ -42,3 +42,16 @@ def test_gemma_gets_one_bos_and_the_eos_ids_of_its_text_config(tmp_path):
     tokenizer = save(tmp_path, backend, config, tokenizer_class="GemmaTokenizer", add_bos_token=True)
     assert tokenizer.encode("a") == tokenizer.encode("<bos>a") == [2, 6]
     assert tokenizer.eos_ids == {1, 8}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "RefinedWeb"])
+def test_sentencepiece_rules_are_those_of_the_file_whatever_the_rest_of_config_json(tmp_path, model_type):
+    backend = bpe(["<unk>", "<s>", "</s>", "▁", "a", "▁a"], [("▁", "a")])
+    backend.add_special_tokens(["<unk>", "<s>", "</s>"])
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1)])
+    # transformers refuses these sizes for a Llama.
+    config = {"model_type": model_type, "hidden_size": 100, "num_attention_heads": 3, "head_dim": 64}
+    tokenizer = save(tmp_path, backend, config, tokenizer_class="LlamaTokenizer", legacy=False)
+    assert tokenizer.encode(" a</s>a") == [3, 5, 2, 5]
+    assert tokenizer.decode([5, 5]) == " a a"

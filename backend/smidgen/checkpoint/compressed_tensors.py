@@ -24,6 +24,9 @@ class CompressedTensorsReader(FormatReader):
     def __init__(self, tensors: Tensors, stated: StatedSettings) -> None:
         super().__init__(tensors, stated)
         (source, settings), *_ = stated.items()
+        settings = settings | (
+            nested if isinstance(nested := settings.get("quantization_config"), dict) else {}
+        )  # SparseML
         self._settings = parse_json(CompressedTensorsSettings, settings, source)
 
     @property

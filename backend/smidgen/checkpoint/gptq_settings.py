@@ -5,7 +5,7 @@ from collections import ChainMap
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, field_validator
+from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
 
 from smidgen.checkpoint.json_fields import check_regex
 from smidgen.errors import CheckpointError
@@ -24,8 +24,14 @@ class GptqSettings(ModuleSettings):
     )
     is_marlin_format: Literal[False, None] = None
     rotation: None = None  # it would rotate the inputs of down_proj at run time
+    adapter: None = None  # a low-rank correction that GPTQModel loads from elsewhere
     dynamic: dict[str, ModuleSettings | None] | None = None
     meta: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, keys: Any) -> Any:
+        return {key: value for key, value in keys.items() if value is not None} if isinstance(keys, dict) else keys
 
     @field_validator("dynamic")
     @classmethod

@@ -87,11 +87,9 @@ class Checkpoint:
         weight = window.wanted(weight)
         return weight if window.inputs is inputs or inputs.wanted is None else weight.take_in(inputs.wanted)
 
-    def bias(self, module: str, outputs: int, required: bool) -> torch.Tensor | None:
-        if not required and f"{module}.bias" not in self.tensors:
-            return None
+    def bias(self, module: str, outputs: int) -> torch.Tensor | None:
         bias = self.tensors.read(f"{module}.bias", (outputs,))
-        return bias if bias.any() else None  # AutoGPTQ saves zeros for layers that have none
+        return bias if bias.any() else None
 
     def ignore(self, prefix: str) -> None:
         """Leaves out, on purpose, every tensor whose name begins with `prefix`."""
@@ -110,5 +108,6 @@ class Checkpoint:
         if LEFTOVER_BUFFER.search(name):
             return True
         module, _, part = name.rpartition(".")
+        # AutoGPTQ saves biases of 0 for layers that have none.
         is_bias = part == "bias" and self.holds(module)
         return is_bias and not self.tensors.read_on_cpu(name, (None,)).any()

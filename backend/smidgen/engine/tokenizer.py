@@ -83,10 +83,16 @@ def _load(folder: Path) -> Any:
     # Without any of these, transformers makes up an empty vocabulary.
     if not any((folder / name).exists() for name in _VOCABULARY_FILES):
         raise CheckpointError(f"{folder} has no tokenizer: it needs one of {', '.join(_VOCABULARY_FILES)}")
-    from transformers import AutoTokenizer  # takes seconds, so it waits until the worker is loading too
+    # This takes seconds, so it waits until the worker is loading too.
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
+    # It is told only the family, since its checks of a whole config.json refuse some models that we serve.
+    settings = read_json(folder / "config.json")
+    kind = str(settings.get("model_type"))
+    family = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401 (its `get` is not lazy)
     try:
-        loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        config = family(tokenizer_class=settings.get("tokenizer_class"))
+        loaded = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # damaged files raise errors of every type
         cause = " ".join(str(error).split())
         if "tiktoken" in cause and not (folder / "tokenizer.json").exists():  # transformers' last guess, not the cause
@@ -97,9 +103,10 @@ def _load(folder: Path) -> Any:
         raise CheckpointError(f"cannot load the tokenizer in {folder}: {type(error).__name__}: {cause}") from None
     if not hasattr(loaded, "backend_tokenizer"):
         raise CheckpointError(f"{folder} has a {type(loaded).__name__}, which must be converted to tokenizer.json")
-    # transformers 5 gives these classes their usual splitting rules. StarCoder2, for one, was trained with its own.
-    if type(loaded).__name__ in ("GPT2Tokenizer", "Qwen2Tokenizer") and (folder / "tokenizer.json").exists():
+    # transformers 5 gives each class its usual rules, and the model was trained with those in the file.
+    if (folder / "tokenizer.json").exists():
         backend = loaded.backend_tokenizer
         own = backend.from_file(str(folder / "tokenizer.json"))
-        backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
+        for part in ("model", "normalizer", "pre_tokenizer", "decoder"):
+            setattr(backend, part, getattr(own, part))
     return loaded

@@ -1,6 +1,7 @@
 """From a model's config.json, in either of transformers' styles, to its spec."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ log = logging.getLogger(__name__)
 
 # For these, null says "none", which need not be the family's default. Any other null is as good as no key.
 MEANINGFUL_NULLS = ("sliding_window", "num_key_value_heads", "attn_logit_softcapping", "final_logit_softcapping")
-ARCHITECTURES = {name.lower() for family in FAMILIES.values() for name in family.architecture}
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -27,11 +27,14 @@ def read_spec(folder: Path) -> ModelSpec:
         raise CheckpointError(f"{source}: model_type is {found}{named}; supported: {', '.join(FAMILIES)}")
     stated = config.get("architectures") or []
     for name in stated if isinstance(stated, list) else [stated]:
-        if str(name).lower() not in ARCHITECTURES:
+        families = [family for family in FAMILIES.values() if _is_among(str(name), family.architecture)]
+        if not families:
             raise CheckpointError(
                 f"{source}: architectures has {name}, which is not supported. Of model_type {model_type}, only "
                 f"the causal language model is served: {FAMILIES[model_type].architecture[0]}"
             )
+        if FAMILIES[model_type] not in families:
+            log.warning("%s says %s and %s. It is served as a %s, as in transformers.", source, name, *[model_type] * 2)
     keys = _text_keys(config, source) if model_type == "gemma3" else config
     keys = {key: value for key, value in keys.items() if value is not None or key in MEANINGFUL_NULLS}
     family = parse_json(FAMILIES[model_type], keys, source)
@@ -47,6 +50,11 @@ def read_spec(folder: Path) -> ModelSpec:
             model_type,
         )
     return spec
+
+
+def _is_among(name: str, architectures: Iterable[str]) -> bool:
+    """Some writers name the model without its head. Its tensors then show whether it has one."""
+    return any(name.lower() in (each.lower(), each.lower().replace("forcausallm", "model")) for each in architectures)
 
 
 def _text_keys(config: dict[str, Any], source: Path) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from smidgen.ops import Activation, Ops
 from smidgen.ops.experts import Mixture
 from smidgen.weights import FloatWeight
 
-Expert = tuple[Sequence[Module], Module]  # the modules before the activation, and the one after
+Expert = tuple[Sequence[Module], Module]  # the modules before the activation, and the one after; none has a bias
 
 
 class _Bank(NamedTuple):
@@ -32,8 +32,6 @@ def _stacked(ops: Ops, experts: Sequence[Expert], top_k: int, activation: Activa
     ups = [fuse(up) for up, _ in folded]
     if any(len(parts) > 1 for parts in ups):
         ops.matmuls.cannot_stack_experts("an expert's gate and up differ in their format or in their act-order")
-    elif any(module.bias is not None for up, down in experts for module in (*up, down)):
-        ops.matmuls.cannot_stack_experts("they have biases")
     elif (up := ops.matmuls.expert_linear([parts[0][0] for parts in ups], top_k, activation)) and (
         down := ops.matmuls.expert_linear([down.weight for _, down in folded], top_k, None)
     ):

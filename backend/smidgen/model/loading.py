@@ -76,7 +76,6 @@ class _Loader:
             name = f"{names.root}.{names.position_embedding}.weight"
             positions = checkpoint.tensors.read(name, (spec.positions, spec.hidden_size)).to(self.ops.target.dtype)
         embedding, head = self._embedding_and_head()
-        head_bias = self._bias(names.head, Axis(spec.vocab_size, indices(self.shard.vocabulary)), required=False)
         decoder = Decoder(
             spec,
             self.ops,
@@ -86,7 +85,7 @@ class _Loader:
             positions,
             layers,
             self._norm(f"{names.root}.{names.final_norm}"),
-            Projection(self.ops, [Module(head, head_bias)], after_norm=True),
+            Projection(self.ops, [Module(head)], after_norm=True),
             is_tied=isinstance(head, DenseWeight) and head.values is embedding,
         )
         for prefix in names.unused:
@@ -136,8 +135,8 @@ class _Loader:
         is_copy = tied and isinstance(head, DenseWeight) and torch.equal(head.values, stored)
         return embedding, DenseWeight(embedding) if is_copy else head
 
-    def _bias(self, name: str, outputs: Axis, required: bool) -> torch.Tensor | None:
-        bias = self.checkpoint.bias(name, outputs.length, required)
+    def _bias(self, name: str, outputs: Axis, has_bias: bool) -> torch.Tensor | None:
+        bias = self.checkpoint.bias(name, outputs.length) if has_bias else None
         return bias if bias is None or outputs.wanted is None else bias[outputs.wanted]
 
     def _modules(self, prefix: str, names: tuple[str, ...], parts: list[Axis], has_bias: bool) -> list[Module]:
@@ -213,10 +212,7 @@ class _Loader:
         """Every rank has the router, and a part of each expert."""
         checkpoint, hidden = self.checkpoint, self.hidden
         block = f"{prefix}.{EXPERT_BLOCKS[self._first_held(f'{prefix}.{name}.gate' for name in EXPERT_BLOCKS)]}"
-        router = Module(
-            checkpoint.stored_weight(f"{block}.gate", Axis(spec.count), hidden),
-            checkpoint.bias(f"{block}.gate", spec.count, required=False),
-        )
+        router = Module(checkpoint.stored_weight(f"{block}.gate", Axis(spec.count), hidden))
         experts: list[Expert]
         if (stacked := f"{block}.experts.gate_up_proj") in checkpoint.tensors:
             columns = self._columns(f"{block}.experts.down_proj", width)

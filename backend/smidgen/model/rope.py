@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, PositiveFloat, model_validator
 
 class Rope(BaseModel, frozen=True, allow_inf_nan=False):
     rope_type: Literal["default", "longrope", "linear", "llama3", "yarn"] = "default"
-    rope_theta: PositiveFloat = 10000.0
+    rope_theta: float = Field(10000.0, gt=1)
     partial_rotary_factor: float = Field(1.0, gt=0, le=1)
     factor: PositiveFloat = 1.0
     original_max_position_embeddings: int = Field(gt=1)

@@ -72,7 +72,7 @@ def _matmul_cases(target: Target, linear: ExpertLinear) -> Cases:
     def choice(tokens: int, padded_outputs: int) -> object:
         return tiles.choose_for_experts(target.gpu, tokens * top_k, padded_outputs, inputs, count)
 
-    for tokens in tiles.rows_covering_choices(choice, target.max_tokens, outputs):
+    for tokens in tiles.rows_covering_choices(choice, target.max_tokens, outputs, top_k):
         # Some experts are far busier than others.
         logits = target.random(tokens, count) + target.random(count)
         yield target.random(tokens * top_k, inputs), route(logits, top_k, False).starts

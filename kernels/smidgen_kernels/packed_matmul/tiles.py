@@ -89,12 +89,16 @@ def choose_for_experts(gpu: Gpu, rows: int, outputs: int, inputs: int, experts: 
     return choose_among(expert_tiles_for(gpu), gpu, ceil_div(3 * rows, 2 * busy), busy * outputs, inputs)
 
 
-def rows_covering_choices(choice: Callable[[int, int], object], max_rows: int, outputs: int) -> list[int]:
-    """A row count for each `choice(rows, padded outputs)` that a matrix can meet."""
+def rows_covering_choices(
+    choice: Callable[[int, int], object], max_rows: int, outputs: int, copies: int = 1
+) -> list[int]:
+    """A row count for each `choice(rows, padded outputs)` that a matrix can meet. Experts get `copies` of each row."""
     padded_outputs, counts = ceil_div(outputs, OUTPUT_PADDING) * OUTPUT_PADDING, dict[object, int]()
     # Past the first few, a choice lasts at least 8 rows.
     for rows in (*range(1, min(max_rows, 15)), *range(7, max_rows + 8, 8)):
         chosen = choice(rows, padded_outputs)
-        if chosen not in counts or rows * outputs <= _LARGEST_TEST:  # races show under load, so take the most rows
+        if (
+            chosen not in counts or rows * copies * outputs <= _LARGEST_TEST
+        ):  # races show under load, so take the most rows
             counts[chosen] = rows
     return sorted({1, *counts.values()})
