@@ -30,6 +30,16 @@ def test_a_checkpoint_beside_transformers(tiny_llama, capsys):
     assert all(label in printed for label in ("server, cold", "server, warm", "batch 1", "bfloat16"))
 
 
+@pytest.mark.slow
+def test_one_ranks_share(capsys):
+    flags = "--shape tiny --act-order --first-rank-of 2 --runs 1 --device cpu --json"
+    assert main(["bench", *flags.split()]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["logprob_gap"] < 1e-4
+    assert report["token_ms"] > 0
+    assert 0.9 < report["weight_bytes"] / report["even_share_bytes"] < 1.15
+
+
 def test_flags_for_random_weights_are_not_ignored_on_a_checkpoint(tiny_llama, capsys):
     assert main(["bench", str(tiny_llama), "--bits", "8"]) == 1
     assert "go with --shape" in capsys.readouterr().err

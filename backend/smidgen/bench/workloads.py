@@ -9,6 +9,7 @@ from statistics import mean, median
 
 from smidgen.engine import Engine
 from smidgen.errors import EngineError
+from smidgen.messages import Ready
 from smidgen.request import Delta, Request
 from smidgen.sampling import SamplingParams
 
@@ -58,18 +59,21 @@ def _run(engine: Engine, requests: list[Request]) -> list[_Timeline]:
     return timelines
 
 
+def check_gap(gap: float, model: Ready, batch: int) -> None:
+    if not gap < (STEPPED_LOGPROB_LIMIT if STEPPED_OPERATIONS & model.kernels.keys() else LOGPROB_LIMIT):
+        raise EngineError(f"at batch {batch}, decoding and scoring disagree by {gap:.2f} in log-probability")
+
+
 def check_answers(engine: Engine, batch: int) -> float:
     """Tokens that were decoded in a batch must be as likely when their text is scored alone, in one pass."""
     requests = _requests(engine, batch, 16, logprobs=0)
     timelines, gaps = _run(engine, requests), []
-    limit = STEPPED_LOGPROB_LIMIT if STEPPED_OPERATIONS & engine.info.kernels.keys() else LOGPROB_LIMIT
     for index in {0, batch // 2, batch - 1}:
         answer = Delta.join(timelines[index].parts)
         text = [*(requests[index].prompt_ids or []), *answer.token_ids]
         scores = engine.generate(text, max_tokens=1, prompt_logprobs=0).prompt_logprobs[PROMPT_TOKENS - 1 :]
         gaps.append(mean(abs(decoded - scored) for decoded, scored in zip(answer.logprobs, scores, strict=True)))
-        if not gaps[-1] < limit:
-            raise EngineError(f"at batch {batch}, decoding and scoring disagree by {gaps[-1]:.2f} in log-probability")
+        check_gap(gaps[-1], engine.info, batch)
     return max(gaps)
 
 

@@ -13,6 +13,7 @@ from rich.table import Table
 from smidgen.bench.shapes import FORMAT_NAMES, SHAPES, Scheme
 from smidgen.commands.flags import add_config_flags, config_overrides
 from smidgen.config import ModelConfig
+from smidgen.engine.download import model_folder
 from smidgen.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -31,13 +32,14 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("bench", help="measure a model's speed", description="Measure a model's speed.")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("model", nargs="?", help="a hub id or a folder")
-    source.add_argument("--shape", choices=SHAPES, help="random weights in the shape of this Llama 3 or Mixtral")
+    source.add_argument("--shape", choices=SHAPES, help="random weights in the shape of this Llama or Mixtral")
     parser.add_argument("--batch", type=positive_int, nargs="*", default=BATCHES, help="batch sizes (default: 1 32)")
     parser.add_argument("--offline", type=positive_int, default=0, metavar="N", help="also send N requests at once")
     parser.add_argument("--runs", type=positive_int, default=RUNS, help="report the median of this many (default: 3)")
     parser.add_argument("--server-start", action="store_true", help="time `smidgen serve`, cold and warm")
     parser.add_argument("--transformers", action="store_true", help="time transformers at batch 1 too")
     parser.add_argument("--kernels", action="store_true", help="time only a block's matmuls, beside their peers")
+    parser.add_argument("--first-rank-of", type=positive_int, metavar="N", help="time only one rank's share at batch 1")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     weights = parser.add_argument_group("random weights")
     weights.add_argument("--format", choices=FORMAT_NAMES, help="default: gptq")
@@ -59,14 +61,19 @@ def run(args: argparse.Namespace) -> int:
     )
     if unused := sorted(scheme.keys() - takes - {"format"}):
         raise ConfigError(f"--{unused[0].replace('_', '-')} does not go with --format {args.format}")
-    workloads = args.batch != BATCHES or args.runs != RUNS or args.offline or args.server_start or args.transformers
-    if args.kernels and ({"format": "gptq"} | scheme not in KERNEL_SCHEMES or config_overrides(args) or workloads):
+    workloads = args.batch != BATCHES or args.offline or args.server_start or args.transformers
+    if args.first_rank_of and (workloads or args.kernels or args.tensor_parallel):
+        raise ConfigError("--first-rank-of goes with no other workload, and not with --tensor-parallel")
+    if args.kernels and (
+        {"format": "gptq"} | scheme not in KERNEL_SCHEMES or config_overrides(args) or workloads or args.runs != RUNS
+    ):
         raise ConfigError("--kernels takes only --shape, --json, and one of --bits 4, --bits 8 and --format fp8")
     report = (_time_kernels if args.kernels else _time_model)(args, Scheme(**scheme))
     if args.json:
         print(json.dumps(report, indent=2))
     else:
-        (_print_kernels if args.kernels else _print_model)(Console(highlight=False, markup=False), report)
+        show = _print_kernels if args.kernels else _print_first_rank if args.first_rank_of else _print_model
+        show(Console(highlight=False, markup=False), report)
     return 0
 
 
@@ -78,6 +85,7 @@ def _time_kernels(args: argparse.Namespace, scheme: Scheme) -> dict[str, Any]:
 
 def _time_model(args: argparse.Namespace, scheme: Scheme) -> dict[str, Any]:
     from smidgen.bench.random_checkpoint import write_random_checkpoint
+    from smidgen.bench.rank_share import time_first_rank
     from smidgen.bench.report import measure
 
     with tempfile.TemporaryDirectory(prefix="smidgen-bench-") as folder:
@@ -85,6 +93,8 @@ def _time_model(args: argparse.Namespace, scheme: Scheme) -> dict[str, Any]:
         if args.shape:
             log.info("Writing random weights to %s", folder)
             write_random_checkpoint(Path(folder), SHAPES[args.shape], scheme)
+        if args.first_rank_of:
+            return time_first_rank(config, model_folder(config), args.first_rank_of, args.runs)
         return measure(config, args.batch, args.offline, args.runs, args.server_start, args.transformers)
 
 
@@ -98,6 +108,14 @@ def _print_kernels(console: Console, report: dict[str, Any]) -> None:
             f"speed against {name}", *(f"{times[name][m] / ours:.2f}" for m, ours in times["smidgen"].items())
         )
     console.print(table)
+
+
+def _print_first_rank(console: Console, report: dict[str, Any]) -> None:
+    console.print(
+        f"{report['token_ms']:.2f} ms a token, without the collectives. "
+        f"Weights: {report['weight_bytes'] / 1e6:,.0f} MB, "
+        f"{report['weight_bytes'] / report['even_share_bytes']:.2f} times an even share of their size on disk."
+    )
 
 
 def _print_model(console: Console, report: dict[str, Any]) -> None:
