@@ -7,7 +7,7 @@ PYTEST = OMP_NUM_THREADS=1 pytest $(PARALLEL)
 # The quantize extra needs an older transformers, so it has an environment of its own, laid over the main one.
 EXTRA = $(VENV)/quantize
 
-.PHONY: run test test-compile test-quantize test-quantize-long quick lint
+.PHONY: run test test-ranks test-compile test-quantize test-quantize-long quick lint
 
 run: $(VENV)/.installed
 	examples/run.sh
@@ -18,6 +18,9 @@ test: $(VENV)/.installed
 
 test-compile: $(VENV)/.installed
 	SMIDGEN_TEST_EXHAUSTIVE=1 $(PYTEST) --dist load tests/kernels/test_compile.py
+
+test-ranks: $(VENV)/.installed
+	SMIDGEN_TEST_EXHAUSTIVE=1 OMP_NUM_THREADS=1 pytest tests/ranks
 
 test-quantize: $(EXTRA)/.installed
 	OMP_NUM_THREADS=1 $(EXTRA)/bin/python -m pytest $(PARALLEL) tests/quantize
@@ -37,7 +40,7 @@ lint: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Smidgen needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[dev,ray]'
 	touch $@
 
 SITE_PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'

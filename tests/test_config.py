@@ -56,6 +56,7 @@ def test_overrides_replace_even_a_wrong_value(read):
         ("model: a/b\nmax_context: 8k", "line 2: max_context must be a whole number (at least 2), not '8k'"),
         ("model: a/b\nmemory_fraction: 90", "line 2: memory_fraction must be a number (above 0 and at most 1)"),
         ("model: a/b\nadapters:\n  sql: ./sql", "line 2: adapters are not supported in this release"),
+        ("model: a/b\nray_address: local", "line 2: ray_address must be auto, or the HOST:PORT of the cluster's head"),
         ("model: [a, b]", "line 1: model must be a non-empty string"),
         ("model: a/b\n\tdtype: auto", "line 2: not valid YAML"),
         ("model: &loop [*loop]", "nested too deeply"),

@@ -1,6 +1,7 @@
 """A model's settings: the keys of config.yaml, which are also flags."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -25,6 +26,9 @@ class ModelConfig(Settings):
         description="a stored format to check the checkpoint against, or a scheme to apply while loading",
     )
     tensor_parallel: int = Field(default=1, ge=1, description="how many devices share the model")
+    ray_address: str | None = Field(
+        default=None, min_length=1, description="run the ranks on this Ray cluster: auto, or its head's HOST:PORT"
+    )
     adapters: dict[str, str] = Field(default={}, description="LoRA adapters, as name: hub id or folder")
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
         default="auto", description="the type of activations"
@@ -58,6 +62,14 @@ class ModelConfig(Settings):
     @classmethod
     def _accept_path(cls, value: Any) -> Any:
         return os.path.abspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("ray_address")
+    @classmethod
+    def _check_ray_address(cls, value: str) -> str:
+        # Ray reads other forms as orders to start a cluster, or to use a remote client.
+        if not re.fullmatch(r"auto|[^/\s]+:\d+", value):
+            raise ConfigError(f"ray_address must be auto, or the HOST:PORT of the cluster's head, not {value!r}")
+        return value
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> Self:

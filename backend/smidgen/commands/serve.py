@@ -11,6 +11,7 @@ from smidgen.commands.flags import add_config_flags, config_overrides, spellings
 from smidgen.config import ModelConfig
 from smidgen.errors import ConfigError
 from smidgen.server.repository import read_models
+from smidgen.server.worker_spec import worker_spec_keys
 
 if TYPE_CHECKING:
     from smidgen.server.predictor import Predictor
@@ -45,7 +46,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    overrides = config_overrides(args)
+    overrides = worker_spec_keys() | config_overrides(args)
     ModelConfig(model="any", **overrides)  # a wrong flag is no one model's fault
     if args.model_repository and not os.path.isdir(args.model_repository):
         raise ConfigError(f"there is no folder {args.model_repository}")

@@ -201,9 +201,10 @@ class Engine:
 
     def _load(self) -> None:
         folder = model_folder(self.config)
-        if self.failure:
-            return
-        self._workers.start(self.config, folder, self.models_on_device)
+        try:
+            self._workers.start(self.config, folder, self.models_on_device)
+        except SmidgenError as error:
+            raise copy.copy(self.failure or error) from None  # close() may be what ended it
         self.tokenizer = Tokenizer(folder)
         self._info = self._loaded.result()
 

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from smidgen.config import ModelConfig
-from smidgen.engine.placement import Started, start_here
+from smidgen.engine.cluster.client import InCluster
+from smidgen.engine.placement import OnThisMachine, Placement, Started
 from smidgen.engine.worker_link import WorkerLink
 from smidgen.errors import NotReady, SmidgenError
 from smidgen.messages import FromWorker, Load, Log, Place, Posted, Progress, Ready, ToWorker
@@ -21,7 +22,9 @@ class Workers:
     def __init__(self, on_message: Callable[[FromWorker], None], on_end: Callable[[SmidgenError], None]) -> None:
         self._on_message, self._on_end = on_message, on_end
         self._links: list[WorkerLink] = []
+        self._placement: Placement | None = None
         self._names: list[str] = []
+        self._is_named = False  # a lone worker on this machine needs no name
         self._ready: dict[int, Ready] = {}
         self._said_by: dict[Log | Progress, set[int]] = collections.defaultdict(set)  # what not all have said yet
         self._is_over = False
@@ -29,8 +32,12 @@ class Workers:
         self._lock = threading.Lock()
 
     def start(self, config: ModelConfig, folder: Path, models_on_device: int) -> None:
+        with self._lock:
+            self._check_wanted()
+            self._placement = (InCluster if config.ray_address else OnThisMachine)(config, folder)
+        self._is_named = config.tensor_parallel > 1 or bool(config.ray_address)
         workers: list[Started] = []
-        for rank, worker in enumerate(start_here(config.tensor_parallel, folder)):
+        for rank, worker in enumerate(self._placement.start()):
             workers.append(worker)
             with self._lock:
                 self._names.append(f"rank {rank}" + f" on {worker.node}" * bool(worker.node))
@@ -41,7 +48,8 @@ class Workers:
         for rank, (worker, link) in enumerate(zip(workers, self._links, strict=True)):
             neighbours = [other for other in range(len(workers)) if workers[other].node == worker.node]
             place = Place(rank, addresses, neighbours.index(rank), len(neighbours), secret)
-            link.send(Load(config, worker.folder, models_on_device, place if len(workers) > 1 else None))
+            models = 1 if worker.has_own_gpu else models_on_device
+            link.send(Load(config, worker.folder, models, place if len(workers) > 1 else None))
 
     def send(self, message: ToWorker) -> None:
         self._links[0].send(message)
@@ -54,6 +62,8 @@ class Workers:
             link.stop(at_once)
         for link in links:
             link.join()
+        if self._placement:
+            self._placement.release()
 
     def _check_wanted(self) -> None:
         if self._is_over:
@@ -102,7 +112,7 @@ class Workers:
         with self._lock:
             if self._is_over:
                 return
-            if len(self._links) > 1:
+            if self._is_named:
                 cause = type(cause)(f"{self._names[rank]}: {cause}")
             self._is_over, self._cause, links, logs = True, cause, self._links.copy(), self._held_logs()
         for log in logs:
@@ -110,6 +120,8 @@ class Workers:
         self._on_end(cause)
         for link in links:
             link.stop(at_once=True)
+        if self._placement:
+            self._placement.release()
 
 
 def merged_ready(ranks: list[Ready]) -> Ready:
