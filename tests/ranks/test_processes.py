@@ -124,7 +124,7 @@ def test_a_refusal_keeps_its_type_and_leaves_no_process(tiny_llama, tmp_path):
         json.dumps(settings | {"num_attention_heads": 1, "num_key_value_heads": 1})
     )
     others = set(psutil.Process().children())
-    with pytest.raises(ConfigError, match="tensor_parallel"):
+    with pytest.raises(ConfigError, match=r"^rank \d: tensor_parallel is 2, but .* allowed for it: 1$"):
         Engine(tmp_path / "model", device="cpu", tensor_parallel=2).start()
     assert set(psutil.Process().children()) <= others
 

@@ -48,8 +48,10 @@ class Workers:
         for rank, (worker, link) in enumerate(zip(workers, self._links, strict=True)):
             neighbours = [other for other in range(len(workers)) if workers[other].node == worker.node]
             place = Place(rank, addresses, neighbours.index(rank), len(neighbours), secret)
-            models = 1 if worker.has_own_gpu else models_on_device
-            link.send(Load(config, worker.folder, models, place if len(workers) > 1 else None))
+            load = Load(config, worker.folder, models_on_device, place if len(workers) > 1 else None)
+            if worker.has_own_gpu:  # it must use that GPU, and may use all of it
+                load = dataclasses.replace(load, config=config.replace(device="cuda"), models_on_device=1)
+            link.send(load)
 
     def send(self, message: ToWorker) -> None:
         self._links[0].send(message)
