@@ -29,11 +29,13 @@ class Predictions:
 
     hidden: torch.Tensor  # [tokens, hidden size], on the CPU
     targets: torch.Tensor  # [tokens]: the token that really follows
-    head: Callable[[torch.Tensor], torch.Tensor]
+    head: Callable[[torch.Tensor], torch.Tensor | None]
     device: torch.device
 
     def log_probabilities(self, rows: slice) -> torch.Tensor:
-        return self.head(self.hidden[rows].to(self.device)).log_softmax(1)
+        logits = self.head(self.hidden[rows].to(self.device))
+        assert logits is not None  # only a follower gets none, and this is the one rank
+        return logits.log_softmax(1)
 
 
 class LoadedModel:
