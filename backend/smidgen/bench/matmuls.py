@@ -1,6 +1,7 @@
 """One block's four linear layers on our kernel, on Humming's and on torch's, in one run."""
 
 import logging
+import random
 from collections import deque
 from collections.abc import Callable
 from functools import cache, partial
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from smidgen.bench.shapes import Scheme, Shape
 from smidgen.errors import ConfigError, EngineError
 from smidgen.ops import LayerShape, Ops, Target
+from smidgen.ops.fp8 import Fp8Kernels
 from smidgen.step import PAGE_SIZE
 from smidgen.weights import FloatWeight, IntWeight, pack_codes
 
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 
 ROWS = (1, 16, 64, 256, 2048)
 BLOCKS = 6  # each with its own memory, so that no weight stays in L2
+TURNS = 41
 GROUP_SIZE = 128
 ERROR_LIMIT = 1e-2
 FP8_ERROR_LIMIT = 4e-2  # rounding the inputs to FP8 gives 2.7e-2
@@ -56,8 +59,22 @@ def _humming(weight: Quantized) -> Layer:
 _rounded_once = cache(FloatWeight.to_fp8)  # for all layers, since only the first block runs before a graph is recorded
 
 
+def _matmul_alone(ops: Ops, weight: Quantized, rounded: dict[torch.Tensor, Any]) -> Layer:
+    """Ours on inputs that were rounded outside the timing, as torch's are."""
+    matmul = ops.matmuls.linear(weight.sorted_by_group()[0])
+    if not isinstance(kernels := matmul.kernel, Fp8Kernels):
+        raise ConfigError("--kernels --format fp8 needs a GPU with FP8 arithmetic")
+
+    def multiply(x: torch.Tensor) -> torch.Tensor:
+        if x not in rounded:
+            rounded[x] = kernels.round_rows(x, matmul.matrix)
+        return kernels.multiply(rounded[x], matmul.matrix)
+
+    return multiply
+
+
 def _scaled_mm(weight: Quantized, fast_sums: bool) -> Layer:
-    """Its inputs are rounded to FP8 once, outside the timing. The other kernels round theirs in every call."""
+    """Its inputs are rounded to FP8 once, outside the timing."""
     codes, scales = weight.codes.clone().view(torch.float8_e4m3fn).T, weight.scales.T.contiguous()
 
     def multiply(x: torch.Tensor) -> torch.Tensor:
@@ -107,6 +124,7 @@ def time_block(shape: Shape, scheme: Scheme) -> dict[str, dict[int, float]]:
     else:
         log.warning("Humming is left out: the package humming-kernels is not installed.")
     if is_fp8:
+        kernels["smidgen_matmul_alone"] = partial(_matmul_alone, ops, rounded={})
         kernels["scaled_mm"] = partial(_scaled_mm, fast_sums=False)
         kernels["scaled_mm_fast_accum"] = partial(_scaled_mm, fast_sums=True)
     kernels["cublas_bfloat16"] = lambda weight: partial(F.linear, weight=weight.dequantize().bfloat16())
@@ -118,8 +136,9 @@ def time_block(shape: Shape, scheme: Scheme) -> dict[str, dict[int, float]]:
     for rows in ROWS:
         inputs = [target.random(rows, weight.shape[1]) for weight in weights]
         graphs = {name: _graph(layers[name], inputs) for name in kernels}
-        # Kernels take turns, so that a card that heats up slows them alike.
-        turns = [{name: _microseconds(graph) for name, (graph, _) in graphs.items()} for _ in range(15)]
+        # Kernels take turns, in changing order: at the card's power limit, each is slowed by the one before it.
+        orders = [random.Random(turn).sample(list(graphs), len(graphs)) for turn in range(TURNS)]
+        turns = [{name: _microseconds(graphs[name][0]) for name in order} for order in orders]
         for name, (_, outputs) in graphs.items():
             results[name][rows] = median(turn[name] for turn in turns)
             for weight, x, y in zip(weights, inputs, outputs, strict=True):

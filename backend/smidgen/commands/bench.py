@@ -103,7 +103,7 @@ def _print_kernels(console: Console, report: dict[str, Any]) -> None:
     table = Table("rows", *map(str, times["smidgen"]), title="One block's four matmuls, µs")
     for name, by_rows in times.items():
         table.add_row(name, *(f"{time:.1f}" for time in by_rows.values()))
-    for name in list(times)[1:]:
+    for name in (name for name in times if not name.startswith("smidgen")):
         table.add_row(
             f"speed against {name}", *(f"{times[name][m] / ours:.2f}" for m, ours in times["smidgen"].items())
         )

@@ -1,7 +1,9 @@
 """Linear layers that round their inputs to FP8 too, on a GPU that has that arithmetic."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -10,6 +12,15 @@ from smidgen.ops.selection import Operation, Run, gluon_kernel, kernel_module, t
 from smidgen.ops.target import Target
 from smidgen.weights import FloatWeight
 from smidgen_kernels.fp8_matmul.reference import BLOCK, Fp8Matrix, fp8_matmul
+
+
+@dataclass(frozen=True)
+class Fp8Kernels:
+    round_rows: Run
+    multiply: Run
+
+    def __call__(self, x: torch.Tensor, matrix: Any) -> torch.Tensor:
+        return self.multiply(self.round_rows(x, matrix), matrix)
 
 
 def rounds_inputs(target: Target, weight: FloatWeight) -> bool:
@@ -30,7 +41,8 @@ def _reference(target: Target, linear: Linear[Fp8Matrix]) -> Run:
 def _on_gpu(module: str, target: Target, linear: Linear[Fp8Matrix]) -> Run:
     gate, activate = linear.fused
     packed = kernel_module("fp8_matmul.packing").pack(linear.weight, target.dtype, gate)
-    return Matmul(partial(kernel_module(f"fp8_matmul.{module}").fp8_matmul, gpu=target.gpu), packed, activate)
+    steps = (kernel_module("fp8_matmul.rounding").round_rows, kernel_module(f"fp8_matmul.{module}").multiply)
+    return Matmul(Fp8Kernels(*(partial(step, gpu=target.gpu) for step in steps)), packed, activate)
 
 
 def _cases(target: Target, linear: Linear[Fp8Matrix]) -> Iterator[tuple[torch.Tensor]]:

@@ -8,7 +8,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from smidgen_kernels.fp8_matmul import triton_kernel
 from smidgen_kernels.fp8_matmul.packing import PackedMatrix
-from smidgen_kernels.fp8_matmul.rounding import Rounded, round_rows
+from smidgen_kernels.fp8_matmul.rounding import Rounded
 from smidgen_kernels.fp8_matmul.tiles import choose
 from smidgen_kernels.gpu import Gpu, ceil_div
 from smidgen_kernels.packed_matmul.output import GATES, place_tile
@@ -133,9 +133,9 @@ def multiply_with(x: Rounded, matrix: PackedMatrix, gpu: Gpu, tile: Tile) -> tor
     return y if y.shape[1] == matrix.outputs else y[:, : matrix.outputs].contiguous()
 
 
-def fp8_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
+def multiply(x: Rounded, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
     """This kernel in place of the widest tiles, and the Triton kernel for the rest."""
-    rounded, (tile, split) = round_rows(x, matrix, gpu), choose(gpu, len(x), *matrix.codes.shape, matrix.by_block)
+    tile, split = choose(gpu, len(x.codes), *matrix.codes.shape, matrix.by_block)
     if tile.outputs == 128 and not matrix.by_block:
-        return multiply_with(rounded, matrix, gpu, tile)
-    return triton_kernel.multiply_with(rounded, matrix, gpu, tile, split)
+        return multiply_with(x, matrix, gpu, tile)
+    return triton_kernel.multiply_with(x, matrix, gpu, tile, split)

@@ -7,13 +7,13 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from smidgen_kernels.fp8_matmul.packing import PackedMatrix
-from smidgen_kernels.fp8_matmul.rounding import Rounded, round_rows
+from smidgen_kernels.fp8_matmul.rounding import Rounded
 from smidgen_kernels.fp8_matmul.tiles import choose
 from smidgen_kernels.gpu import Gpu, ceil_div
 from smidgen_kernels.packed_matmul.output import GATES, finish, place_tile, room_for_parts
 from smidgen_kernels.packed_matmul.tiles import Tile
 
-PREFETCH = 4
+PREFETCHED_BYTES = tl.constexpr(256)  # of each row of weights, while the kernel before this one ends
 
 
 @triton.jit
@@ -46,7 +46,6 @@ def _fp8_matmul(
     STAGES: tl.constexpr,
     MAX_SPLIT: tl.constexpr,
     TMA: tl.constexpr,
-    PREFETCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     """With TMA, X and W are descriptors, and CODES is W's address."""
@@ -55,9 +54,8 @@ def _fp8_matmul(
     first_row, first_output, first_step = row_tile * BLOCK_M, output_tile * BLOCK_N, part * steps // split
     m, n = first_row + tl.arange(0, BLOCK_M)[None, :], first_output + tl.arange(0, BLOCK_N)[:, None]
     if CHAINED:
-        if PREFETCH:
-            ahead = first_step * DEPTH + 64 * tl.arange(0, PREFETCH)[None, :]
-            _prefetch_to_l2(CODES + n * inputs + tl.minimum(ahead, inputs - 1))
+        ahead = first_step * DEPTH + 64 * tl.arange(0, PREFETCHED_BYTES // 64)[None, :]
+        _prefetch_to_l2(CODES + n * inputs + tl.minimum(ahead, inputs - 1))
         gdc_wait()
     if not BLOCKED:
         w_scales, x_scales = tl.load(W_SCALES + n), tl.load(X_SCALES + m, m < padded_rows, 0.0)
@@ -94,12 +92,11 @@ def multiply_with(x: Rounded, matrix: PackedMatrix, gpu: Gpu, tile: Tile, split:
     _fp8_matmul[tiles, split](
         *operands, matrix.codes, x.scales, matrix.scales, y, *room_for_parts(y, tile, tiles, split),
         rows, x.scales.shape[1], inputs, width, len(matrix.codes), *GATES[matrix.gate], matrix.blocked,
-        matrix.by_block, tile.rows, tile.outputs, tile.depth, tile.stages, tile.max_split, gpu.is_hopper, PREFETCH,
+        matrix.by_block, tile.rows, tile.outputs, tile.depth, tile.stages, tile.max_split, gpu.is_hopper,
         num_warps=tile.warps, **gpu.chaining,
     )  # fmt: skip
     return y if width == matrix.outputs else y[:, : matrix.outputs].contiguous()
 
 
-def fp8_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
-    choice = choose(gpu, len(x), *matrix.codes.shape, matrix.by_block)
-    return multiply_with(round_rows(x, matrix, gpu), matrix, gpu, *choice)
+def multiply(x: Rounded, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
+    return multiply_with(x, matrix, gpu, *choose(gpu, len(x.codes), *matrix.codes.shape, matrix.by_block))
