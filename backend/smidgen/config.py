@@ -98,6 +98,14 @@ class ModelConfig(Settings):
         return cls(**values | overrides)
 
 
+def check_degree(size: int, most: int, scarce: str) -> None:
+    if size > most:
+        raise ConfigError(
+            f"tensor_parallel is {size}, but the model has {most} {scarce}, and each rank needs one; "
+            f"allowed for it: {'1' if most == 1 else f'1 to {most}'}"
+        )
+
+
 def is_written_as_path(model: str) -> bool:
     """Whether `model` can only mean a folder, whether or not there is one."""
     return model.startswith((".", "/", "~")) or model.endswith("/") or model.count("/") > 1

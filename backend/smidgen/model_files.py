@@ -1,5 +1,6 @@
 """Which files of a model folder hold its weights and settings. Shared by the downloader and the loader."""
 
+import hashlib
 import json
 import re
 from collections.abc import Collection
@@ -10,6 +11,7 @@ from smidgen.errors import CheckpointError
 
 WEIGHT_INDEX_SUFFIX = ".safetensors.index.json"
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's, and AutoAWQ's first
+_SAMPLE_BYTES = 2**16
 _NUMBERED_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\.safetensors")
 
 
@@ -110,3 +112,15 @@ def weight_files(folder: Path) -> list[Path]:
     entries = weight_entries([path.name for path in folder.iterdir()], folder, str(folder))
     is_index = entries[0].endswith(WEIGHT_INDEX_SUFFIX)
     return [folder / name for name in (shard_names(folder / entries[0]) if is_index else entries)]
+
+
+def fingerprints(folder: Path) -> dict[str, bytes]:
+    """Of the files that a worker reads. Enough to tell two models apart: each file's size, start and end."""
+    found = {}
+    for path in [*(folder / name for name in ("config.json", *SETTINGS_FILES)), *weight_files(folder)]:
+        if path.is_file():
+            with path.open("rb") as file:
+                size, start = path.stat().st_size, file.read(_SAMPLE_BYTES)
+                file.seek(max(size - _SAMPLE_BYTES, 0))
+                found[path.name] = hashlib.sha256(b"%d" % size + start + file.read()).digest()
+    return found

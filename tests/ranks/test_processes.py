@@ -12,10 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from smidgen import ConfigError, Delta, Engine, EngineError, Request, SamplingParams
 from smidgen.engine.workers import merged_ready
 from smidgen.messages import Ready
+from smidgen.model_files import fingerprints
+from support.models import COMMITTED, write_llama
 from support.server import running_server, wait_for
 
 pytestmark = pytest.mark.slow
@@ -120,13 +123,42 @@ def test_a_rank_that_is_killed_while_loading(tiny_llama):
 def test_a_refusal_keeps_its_type_and_leaves_no_process(tiny_llama, tmp_path):
     shutil.copytree(tiny_llama, tmp_path / "model")
     settings = json.loads((tiny_llama / "config.json").read_text())
-    (tmp_path / "model/config.json").write_text(
-        json.dumps(settings | {"num_attention_heads": 1, "num_key_value_heads": 1})
-    )
+    (tmp_path / "model/config.json").write_text(json.dumps(settings | {"intermediate_size": 1}))
     others = set(psutil.Process().children())
     with pytest.raises(ConfigError, match=r"^rank \d: tensor_parallel is 2, but .* allowed for it: 1$"):
         Engine(tmp_path / "model", device="cpu", tensor_parallel=2).start()
     assert set(psutil.Process().children()) <= others
+
+
+def test_a_mistyped_degree_starts_no_process(tiny_llama, monkeypatch):
+    monkeypatch.setattr("smidgen.engine.placement.ChildProcess", None)
+    with pytest.raises(ConfigError, match=r"^tensor_parallel is 222, but .* allowed for it: 1 to 4$"):
+        Engine(tiny_llama, device="cpu", tensor_parallel=222).start()
+
+
+@pytest.mark.gpu
+def test_two_ranks_on_the_fast_kernels(monkeypatch):
+    """With two cards, this is the server's own path over NCCL and in CUDA graphs."""
+    if torch.cuda.device_count() < 2:
+        monkeypatch.setenv("SMIDGEN_SHARE_GPU", "1")
+    folder = COMMITTED / "autogptq-llama-4b-g128-legacy"
+    expected = load_file(folder / "expected.safetensors")
+    sure = int((expected["greedy_margin"] > 2e-2).cumprod(0).sum())  # up to the first choice that rounding could turn
+    with Engine(folder, device="cuda", dtype="float16", tensor_parallel=2, **SMALL) as engine:
+        assert engine.info.fallbacks == []
+        tokens = engine.generate(expected["input_ids"].tolist(), temperature=0, ignore_eos=True).token_ids
+    assert sure >= 4
+    assert tokens[:sure] == expected["greedy"][:sure].tolist()
+
+
+def test_fingerprints_tell_the_files_that_a_worker_reads_apart(tiny_llama, tmp_path):
+    copy = shutil.copytree(tiny_llama, tmp_path / "copy")
+    (copy / "tokenizer_config.json").unlink()
+    assert fingerprints(copy) == fingerprints(tiny_llama)
+    (copy / "quantize_config.json").write_text("{}")
+    assert fingerprints(copy) != fingerprints(tiny_llama)
+    write_llama(tmp_path / "sharded", max_shard_size="1MB")
+    assert fingerprints(tmp_path / "sharded").keys() - fingerprints(tiny_llama).keys()
 
 
 def test_the_ranks_info_is_merged():

@@ -33,7 +33,7 @@ def run_rank(folder, group, prompt, new_tokens=0, **config):
     pages = [number for index in range(8) for number in (0, index, 1 + index)]
     step = Step([0], [0], [len(prompt)], prompt, [0], new_pages=pages, admitted=[admission])
     runner.forward(step)
-    logits, tokens = runner.decoder.logits(runner._hidden), []
+    logits, tokens = runner.decoder.logits(runner.hidden), []
     for position in range(len(prompt), len(prompt) + new_tokens):
         tokens += runner.sample(step)().tokens
         step = Step([0], [position], [1], [LAST_SAMPLED], [0])

@@ -104,4 +104,8 @@ def _print(out: Path, report: Report) -> None:
         f"{quality.top_token_agreement:.1%}",
     )
     console.print(table)
+    if report.scheme == "fp8" and not report.rounded_activations:
+        console.print(
+            "This device ran it weight-only. A GPU with FP8 arithmetic also rounds activations, and loses more."
+        )
     console.print(f"To serve it: smidgen serve {shlex.quote(str(out))}")

@@ -8,12 +8,13 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from smidgen.config import ModelConfig
+from smidgen.config import ModelConfig, check_degree
 from smidgen.engine.cluster.client import InCluster
 from smidgen.engine.placement import OnThisMachine, Placement, Started
 from smidgen.engine.worker_link import WorkerLink
 from smidgen.errors import NotReady, SmidgenError
 from smidgen.messages import FromWorker, Load, Log, Place, Posted, Progress, Ready, ToWorker
+from smidgen.model_files import read_json
 
 
 class Workers:
@@ -32,6 +33,8 @@ class Workers:
         self._lock = threading.Lock()
 
     def start(self, config: ModelConfig, folder: Path, models_on_device: int) -> None:
+        if config.tensor_parallel > 1:
+            _check_heads(config.tensor_parallel, folder)
         with self._lock:
             self._check_wanted()
             self._placement = (InCluster if config.ray_address else OnThisMachine)(config, folder)
@@ -124,6 +127,14 @@ class Workers:
             link.stop(at_once=True)
         if self._placement:
             self._placement.release()
+
+
+def _check_heads(size: int, folder: Path) -> None:
+    """The workers check the degree in full, but a mistyped one must not start hundreds of them first."""
+    settings = read_json(folder / "config.json")
+    settings = text if isinstance(text := settings.get("text_config"), dict) else settings
+    if isinstance(heads := settings.get("num_attention_heads", settings.get("n_head")), int) and heads > 0:
+        check_degree(size, heads, "query heads")
 
 
 def merged_ready(ranks: list[Ready]) -> Ready:

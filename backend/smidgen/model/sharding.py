@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from smidgen.errors import ConfigError
+from smidgen.config import check_degree
 from smidgen.model.spec import ModelSpec
 
 # Widths are dealt out in the largest of these that leaves every rank one, so that groups and blocks stay whole.
@@ -46,11 +46,7 @@ class Shard:
         limits = {"query heads": spec.heads, "tokens": spec.vocab_size}
         limits["columns in an MLP"] = min(layer.mlp_width for layer in spec.layers)
         scarcest = min(limits, key=limits.__getitem__)
-        if size > (most := limits[scarcest]):
-            raise ConfigError(
-                f"tensor_parallel is {size}, but the model has {most} {scarcest}, and each rank needs one; "
-                f"allowed for it: {'1' if most == 1 else f'1 to {most}'}"
-            )
+        check_degree(size, limits[scarcest], scarcest)
         queries = spec.heads // spec.kv_heads
         if size <= spec.kv_heads:
             kv_heads = _deal(spec.kv_heads, size, rank)

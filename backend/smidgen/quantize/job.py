@@ -51,4 +51,5 @@ class Report:
     evaluation_text: str
     original_bytes: int
     quantized_bytes: int
+    rounded_activations: bool  # to FP8, while the quality was measured
     quality: Quality

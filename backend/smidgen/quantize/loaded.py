@@ -60,6 +60,10 @@ class LoadedModel:
         del self._loop
         free_device()
 
+    @property
+    def rounds_activations(self) -> bool:
+        return "fp8_matmul" in self._loop.ready.kernels
+
     def continue_openings(self, openings: list[Sample]) -> list[Sample]:
         """Each opening, filled up to the context by seeded sampling."""
         samples = [list(opening) for opening in openings]
@@ -87,7 +91,7 @@ class LoadedModel:
             self._show(f"Evaluating {self._name}", done, len(samples))
             count = len(sample) - 1
             runner.forward(Step(rows=[0], starts=[0], counts=[count], tokens=sample[:-1], new_pages=pages))
-            hidden.append(runner._hidden[:count].to("cpu", copy=True))
+            hidden.append(runner.hidden[:count].to("cpu", copy=True))
         self._show(f"Evaluating {self._name}", len(samples), len(samples))
         targets = torch.tensor([token for sample in samples for token in sample[1:]])
         head = dataclasses.replace(runner.decoder, layers=[]).logits

@@ -70,7 +70,7 @@ def _quantize(job: Job, destination: Destination, show: Show) -> Report:
         original.copy_small_files(destination.result)
     free_device()
     with LoadedModel(job.original, destination.result, texts.length, "the result", show) as model:
-        quality = compare(expected, model.predict(evaluation), show)
+        quality, rounded_activations = compare(expected, model.predict(evaluation), show), model.rounds_activations
 
     if not math.isfinite(quality.kl_divergence):
         raise EngineError("the original or the result gives logits that are not numbers, so the result is discarded")
@@ -86,6 +86,7 @@ def _quantize(job: Job, destination: Destination, show: Show) -> Report:
         original_bytes=original.size,
         quantized_bytes=weights_size(destination.result),
         quality=quality,
+        rounded_activations=rounded_activations,
     )
 
 

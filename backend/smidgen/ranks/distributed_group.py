@@ -20,6 +20,7 @@ _NCCL_DEFAULTS = {
     "NCCL_RAS_ENABLE": "0",  # it listens on a fixed port
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # it polls the store for ever
     "TORCH_NCCL_ENABLE_MONITORING": "0",  # it aborts a rank whose CUDA calls are held up for minutes
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",  # it aborts the rank before that can report a kernel's fault
 }
 
 

@@ -31,7 +31,7 @@ class Runner:
         self._rotation_offsets = torch.zeros(max_batch_size + 1, dtype=torch.int32, device=self.device)
         self._caches: list[torch.Tensor] = []
         self._graphs: DecodeGraphs | None = None
-        self._hidden = torch.empty(0)
+        self.hidden = torch.empty(0)  # of the last step's tokens
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -41,7 +41,7 @@ class Runner:
     def allocate_cache(self, pages: int, graph_sizes: list[int]) -> None:
         """Replace the KV cache, and the graphs, which hold its address."""
         spec, ops = self.decoder.spec, self.decoder.ops
-        self._graphs, self._hidden = None, torch.empty(0)
+        self._graphs, self.hidden = None, torch.empty(0)
         shape = (2, pages + 1, PAGE_SIZE, len(self.decoder.shard.kv_heads), spec.head_size)
         self._caches = [torch.empty(shape, dtype=ops.target.dtype, device=self.device) for _ in self.decoder.layers]
         if self._uses_graphs and graph_sizes:
@@ -59,16 +59,14 @@ class Runner:
             self._page_table[rows, indexes] = pages
         singles = step.counts.count(1)
         if self._graphs and singles == len(step.rows):
-            self._hidden = self._graphs.run(step.tokens, step.starts, step.rows)
+            self.hidden = self._graphs.run(step.tokens, step.starts, step.rows)
             return
         firsts = np.cumsum([0, *step.counts])
         host_positions = np.arange(firsts[-1]) + np.repeat(step.starts - firsts[:-1], step.counts)
         tokens, positions, rows, chunk_starts = upload(
             self.device, step.tokens, host_positions, np.repeat(step.rows, step.counts), firsts[singles:]
         )
-        self._hidden = self._run(
-            tokens, PagedBatch(positions, rows, self._page_table, PAGE_SIZE, singles, chunk_starts)
-        )
+        self.hidden = self._run(tokens, PagedBatch(positions, rows, self._page_table, PAGE_SIZE, singles, chunk_starts))
 
     def sample(self, step: Step) -> Callable[[], StepResult]:
         """Follows `forward` of the same step. The function returned waits for the device.
@@ -78,7 +76,7 @@ class Runner:
         results = self._score(step) if step.scored else {}
         rows = [step.rows[run] for run in step.sampled]
         if rows:
-            hidden = self._hidden
+            hidden = self.hidden
             if len(rows) < len(hidden):
                 ends = list(accumulate(step.counts))
                 hidden = hidden[upload(self.device, [ends[run] - 1 for run in step.sampled])[0]]
@@ -103,7 +101,7 @@ class Runner:
         scores = [
             logits.log_softmax(1).gather(1, tokens[:, None].long())
             for block, tokens in zip(places, successors, strict=True)
-            if (logits := self.decoder.logits(self._hidden[block])) is not None
+            if (logits := self.decoder.logits(self.hidden[block])) is not None
         ]
         return {"scores": torch.cat(scores)[:, 0]} if scores else {}
 

@@ -8,7 +8,6 @@ import torch
 
 from smidgen.group import Group
 from smidgen.messages import Abort, AskStats, Load, Ready, Submit
-from smidgen.ranks.joining import join
 from smidgen.ranks.steps import Followers, Leader
 from smidgen.runner import host
 from smidgen.runner.device import choose_device, ranks_share
@@ -29,6 +28,8 @@ def serve(engine: EngineLink) -> None:
     torch.set_grad_enabled(False)
     if load.place is None:
         return _lead(engine, Loop(load, engine.send))
+    from smidgen.ranks.joining import join  # late: some builds of torch have no torch.distributed
+
     device = choose_device(load.config, load.place.local_rank, load.place.local_size)
     group, steps = join(load.place, device, ranks_share(device), engine.board, engine.fail)
     log.info("%d ranks passed a test all-reduce over %s", group.size, group.backend)

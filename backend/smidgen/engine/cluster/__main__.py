@@ -13,10 +13,11 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from smidgen.config import ModelConfig
-from smidgen.engine.cluster.host import Host, Site, fingerprints, versions
+from smidgen.engine.cluster.host import Host, Site, versions
 from smidgen.engine.cluster.messages import Ended, Seat, Seats, Wanted
 from smidgen.errors import CheckpointError, ConfigError, EngineError, SmidgenError
 from smidgen.messages import Failed, Log
+from smidgen.model_files import fingerprints
 
 _CONNECT_SECONDS = 60  # Ray's own attempts go on for many minutes
 _NODES_SECONDS = 1200  # other pods may still be pulling their image
@@ -110,8 +111,8 @@ def _drive(engine: Connection, wanted: Wanted) -> None:
     copies = _answers([host.find_model.remote(wanted.config) for host in hosts], names)
     ours = fingerprints(wanted.folder)
     for name, (folder, theirs) in zip(names, copies, strict=True):
-        if differing := sorted(file for file in ours.keys() & theirs.keys() if ours[file] != theirs[file]):
-            raise CheckpointError(f"{name}: {folder / differing[0]} differs from the server's copy")
+        if differing := sorted(file for file in ours | theirs if ours.get(file) != theirs.get(file)):
+            raise CheckpointError(f"{name}: {folder / differing[0]} differs from the server's copy, or only one has it")
     ports = _answers([host.listen.remote(rank, wanted.secret) for rank, host in enumerate(hosts)], names)
     running = {host.run.remote(_settings(sites[rank], sites)): rank for rank, host in enumerate(hosts)}
     seats = zip(sites, ports, copies, strict=True)

@@ -1,6 +1,5 @@
 """The actor that readies a node for one rank, and is the parent of its worker."""
 
-import hashlib
 import importlib.metadata
 import os
 import socket
@@ -13,8 +12,7 @@ from smidgen.channels import Listener, watched
 from smidgen.config import ModelConfig
 from smidgen.engine.child_process import WORKER, ChildProcess
 from smidgen.engine.download import model_folder
-
-_SAMPLE_BYTES = 2**16
+from smidgen.model_files import fingerprints
 
 
 @dataclass(frozen=True)
@@ -29,18 +27,6 @@ class Site:
 def versions() -> str:
     """What must be the same on every node."""
     return " and ".join(f"{name} {importlib.metadata.version(name).partition('+')[0]}" for name in ("smidgen", "torch"))
-
-
-def fingerprints(folder: Path) -> dict[str, bytes]:
-    """Enough to tell two models apart without reading them: each file's size, start and end."""
-    found = {}
-    for path in [*folder.glob("*config.json"), *folder.glob("*.safetensors")]:
-        if path.is_file():
-            with path.open("rb") as file:
-                size, start = path.stat().st_size, file.read(_SAMPLE_BYTES)
-                file.seek(max(size - _SAMPLE_BYTES, 0))
-                found[path.name] = hashlib.sha256(b"%d" % size + start + file.read()).digest()
-    return found
 
 
 class Host:
