@@ -30,6 +30,8 @@ class ModelConfig(Settings):
         default=None, min_length=1, description="run the ranks on this Ray cluster: auto, or its head's HOST:PORT"
     )
     adapters: dict[str, str] = Field(default={}, description="LoRA adapters, as name: hub id or folder")
+    adapter_slots: int = Field(default=8, ge=1, le=256, description="how many different adapters can run at once")
+    max_adapter_rank: int = Field(default=64, ge=1, le=512, description="the highest rank of an adapter")
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
         default="auto", description="the type of activations"
     )
@@ -76,6 +78,11 @@ class ModelConfig(Settings):
         if self.adapters:
             raise ConfigError("adapters are not supported in this release")
         return self
+
+    @property
+    def uses_adapters(self) -> bool:
+        """Otherwise no memory is set aside for them."""
+        return bool(self.adapters)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:

@@ -11,7 +11,7 @@ requests. While they start, the engine passes each Posted on to all of them.
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from smidgen.config import ModelConfig
 from smidgen.errors import SmidgenError
@@ -56,6 +56,53 @@ class Posted:
 
 
 @dataclass(frozen=True)
+class AdapterFiles:
+    """A PEFT adapter as it lies on disk. It is sent whole, so that every rank gets the same, on any machine."""
+
+    name: str  # for errors
+    settings: dict[str, Any]  # adapter_config.json
+    weights: bytes = field(repr=False)
+    is_pickle: bool  # adapter_model.bin, and not adapter_model.safetensors
+
+
+@dataclass(frozen=True)
+class Merge:
+    weights: tuple[float, ...]  # one for each adapter
+    method: Literal["linear", "ties", "dare_linear", "dare_ties"] = "linear"
+    density: float = 1.0
+    majority_sign: Literal["total", "frequency"] = "total"
+
+
+@dataclass(frozen=True)
+class LoadAdapter:
+    """To every rank, which puts it in its host cache while steps go on, and answers with AdapterLoaded."""
+
+    adapter_id: int  # never used twice
+    parts: list[AdapterFiles]  # several are merged
+    merge: Merge | None = None
+
+
+@dataclass(frozen=True)
+class AdapterLoaded:
+    adapter_id: int
+    nbytes: int  # in this rank's host cache
+    error: str | None = None  # why it was refused
+
+
+@dataclass(frozen=True)
+class DropAdapter:
+    """To rank 0, once every request that names it has finished or was aborted. The next Step frees it on all ranks."""
+
+    adapter_id: int
+
+
+@dataclass(frozen=True)
+class AdapterUse:
+    adapter_id: int  # every rank has loaded it
+    key: str  # a hash of its content, which names its slot and its pages
+
+
+@dataclass(frozen=True)
 class Submit:
     """A request that the engine has checked: its ids are in the vocabulary, and it fits the context."""
 
@@ -64,6 +111,7 @@ class Submit:
     sampling: SamplingParams
     max_tokens: int
     stop_ids: frozenset[int]  # stop_token_ids, and the model's EOS ids unless they are ignored
+    adapter: AdapterUse | None = None
 
 
 @dataclass(frozen=True)
@@ -130,6 +178,7 @@ class Stats:
     total_pages: int
     preemptions: int
     prefix_hit_tokens: int
+    adapter_slots_in_use: int = 0
 
 
 @dataclass(frozen=True)
@@ -137,5 +186,5 @@ class Failed:
     error: SmidgenError
 
 
-ToWorker = Load | Posted | Submit | Abort | AskStats
-FromWorker = Posted | Progress | Log | Ready | Outputs | Stats | Failed
+ToWorker = Load | Posted | Submit | Abort | AskStats | LoadAdapter | DropAdapter
+FromWorker = Posted | Progress | Log | Ready | Outputs | AdapterLoaded | Stats | Failed

@@ -7,6 +7,7 @@ from smidgen.weights.dense import DenseWeight
 from smidgen.weights.floating import E2M1, E4M3, NF4, FloatWeight
 from smidgen.weights.grouped import pack_codes, unpack_codes
 from smidgen.weights.integer import IntWeight
+from smidgen.weights.lora import Adapter, Lora
 
 Weight = DenseWeight | IntWeight | FloatWeight
 
@@ -23,9 +24,11 @@ __all__ = [
     "E2M1",
     "E4M3",
     "NF4",
+    "Adapter",
     "DenseWeight",
     "FloatWeight",
     "IntWeight",
+    "Lora",
     "Weight",
     "concat",
     "pack_codes",
