@@ -10,6 +10,9 @@ class Lora:
     down: torch.Tensor  # float32 [rank, inputs]
     up: torch.Tensor  # float32 [outputs, rank], with the adapter's scale in it
     magnitudes: torch.Tensor | None = None  # DoRA: float32 [outputs], the length that each row of the sum is given
+    # Only for merges, which compare the numbers that were saved: dividing `up` by the scale would round them.
+    scale: float = 1.0
+    unscaled_up: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
