@@ -6,6 +6,7 @@ from smidgen.sampling import SamplingParams
 
 PAGE_SIZE = 16  # tokens
 SCRATCH_PAGE = 0  # padding tokens write here; no request is given it
+NO_ADAPTER = -1  # in place of a slot
 LAST_SAMPLED = -1  # stands for the token that the row sampled last, which the host has not seen yet
 
 
@@ -20,6 +21,7 @@ class Admission:
     tokens: list[int]  # its prompt, and what it has generated
     prompt_length: int
     is_long: bool = False  # beyond the model's short context, so all of it is rotated as longrope's long factors say
+    adapter_slot: int = NO_ADAPTER
 
 
 @dataclass
@@ -35,6 +37,9 @@ class Step:
     successors: list[int] = field(default_factory=list)
     new_pages: list[int] = field(default_factory=list)  # triples: row, index in the row, page
     admitted: list[Admission] = field(default_factory=list)
+    installed_adapters: list[tuple[int, int]] = field(default_factory=list)  # a slot, and the id of its new adapter
+    dropped_adapters: list[int] = field(default_factory=list)  # ids that leave host memory
+    adapter_slot: int = NO_ADAPTER
 
 
 @dataclass

@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 from smidgen_kernels.gpu import Gpu
 from smidgen_kernels.packed_matmul.tiles import expert_tiles_for, tiles_for
 from support.layer_variants import interpretable_layer_variants
-from support.matmul_variants import PACKINGS, ExpertVariant, PackedVariant, routing_variants
+from support.matmul_variants import PACKINGS, ExpertVariant, PackedVariant, lora_variants, routing_variants
 from support.variants import CARDS, all_variants, target_for
 
 
@@ -34,7 +34,9 @@ def interpretable():
         yield from ((card, PackedVariant(tile, next(packings))) for tile in tiles_for(CARDS[card]))
     yield "h100", ExpertVariant(expert_tiles_for(CARDS["h100"])[0], "nf4-g64")
     yield "h100", ExpertVariant(expert_tiles_for(CARDS["h100"])[3], "dense")
-    yield from (("h100", variant) for variant in (*routing_variants(), *interpretable_layer_variants()))
+    yield from (
+        ("h100", variant) for variant in (*routing_variants(), *lora_variants(), *interpretable_layer_variants())
+    )
 
 
 @pytest.mark.slow

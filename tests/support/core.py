@@ -8,10 +8,11 @@ from unittest import mock
 import torch
 
 from smidgen.config import ModelConfig
-from smidgen.messages import Load, Submit
+from smidgen.messages import AdapterUse, Load, LoadAdapter, Submit
 from smidgen.runner.sampler import Sampler
 from smidgen.sampling import SamplingParams
 from smidgen.worker.loop import Loop
+from support.adapters import adapter_files
 
 
 @dataclass
@@ -32,14 +33,23 @@ class Core:
         self.ready, self.stats = self.loop.ready, self.loop.scheduler.stats
         self._ids = itertools.count()
 
+    def load_adapter(self, *folders, merge=None):
+        """What to give a request as its setting "adapter"."""
+        adapter_id = next(self._ids)
+        self.loop.runner.adapters.load(LoadAdapter(adapter_id, [*map(adapter_files, folders)], merge))
+        return AdapterUse(adapter_id, f"key {adapter_id}")
+
     def run(self, requests):
         """Answers (prompt ids, sampling settings) pairs in one batch. Requests are greedy unless they say otherwise."""
         answers, by_sampling, by_row = {}, {}, {}
         for prompt, settings in requests:
-            sampling, request_id = SamplingParams(**{"temperature": 0} | settings), next(self._ids)
+            settings = {"temperature": 0} | settings
+            adapter, sampling, request_id = settings.pop("adapter", None), SamplingParams(**settings), next(self._ids)
             answers[request_id] = by_sampling[id(sampling)] = Answer()
             stop_ids = frozenset(sampling.stop_token_ids)
-            self.loop.scheduler.submit(Submit(request_id, list(prompt), sampling, sampling.max_tokens, stop_ids))
+            self.loop.scheduler.submit(
+                Submit(request_id, list(prompt), sampling, sampling.max_tokens, stop_ids, adapter)
+            )
         admit, sample = Sampler.admit, Sampler.sample
 
         def note_row(sampler, admission):
@@ -71,9 +81,9 @@ class Core:
     def generate(self, prompt, **settings):
         return self.run([(prompt, settings)])[0]
 
-    def prompt_logits(self, prompt):
+    def prompt_logits(self, prompt, **settings):
         """The logits after each token of the prompt."""
-        answers = self.run([(prompt[: end + 1], {"max_tokens": 1}) for end in range(len(prompt))])
+        answers = self.run([(prompt[: end + 1], {"max_tokens": 1} | settings) for end in range(len(prompt))])
         return torch.stack([answer.logits[0] for answer in answers]).cpu()
 
 

@@ -6,6 +6,7 @@ from itertools import product
 import torch
 
 from smidgen.ops import experts
+from smidgen.ops.lora import LORA, SiteShape
 from smidgen.ops.selection import compare
 from smidgen.weights import E2M1, E4M3, NF4
 from smidgen_kernels.activation.reference import Activation, activate
@@ -181,6 +182,17 @@ class Fp8GluonVariant:
             check_result(result, fp8_matmul(x.float(), matrix), self.gate)
 
 
+def lora_variants():
+    shapes = {
+        "qkv": SiteShape((272, 64, 64), 1280),
+        "odd": SiteShape((131, 45), 303),
+        "gated": SiteShape((384, 384), 512, "silu"),
+        "odd-gated": SiteShape((203, 203), 90, "gelu_tanh"),
+        "embedding": SiteShape((256,), 1008, is_embedding=True),
+    }
+    return [OperationVariant(LORA, shape, label) for label, shape in shapes.items()]
+
+
 def routing_variants():
     operations = (experts.ROUTE, experts.DISPATCH, experts.COMBINE)
     return [OperationVariant(each, mixture, str(mixture.experts)) for each, mixture in product(operations, MIXTURES)]
@@ -191,6 +203,7 @@ def matmul_variants(gpu, dtype):
         *(PackedVariant(*each) for each in product(tiles_for(gpu), PACKINGS)),
         *(ExpertVariant(*each) for each in product(expert_tiles_for(gpu), [*PACKINGS, "dense"])),
         *routing_variants(),
+        *lora_variants(),
     ]
     if gpu.capability >= 89:
         variants += [Fp8Variant(tile, False) for tile in fp8_tiles.tiles_for(gpu, by_block=dtype == "float16")]

@@ -11,11 +11,12 @@ import torch
 
 from smidgen.config import ModelConfig
 from smidgen.group import Group
-from smidgen.messages import Load, Ready
+from smidgen.messages import Load, LoadAdapter, Ready
 from smidgen.ops.selection import Selector
 from smidgen.runner.startup import start_runner
 from smidgen.sampling import SamplingParams
-from smidgen.step import LAST_SAMPLED, Admission, Step
+from smidgen.step import LAST_SAMPLED, NO_ADAPTER, Admission, Step
+from support.adapters import adapter_files
 
 
 @dataclass
@@ -26,17 +27,25 @@ class Result:
     used_graphs: bool
 
 
-def run_rank(folder, group, prompt, new_tokens=0, **config):
-    config = {"kv_cache_tokens": 128, "max_context": 128, "max_batch_size": 2, "max_step_tokens": 128} | config
+def run_rank(folder, group, prompt, new_tokens=0, adapter_folders=(None,), **config):
+    """The prompt runs once for each of `adapter_folders`, in one batch. The result is that of the first."""
+    count, length = len(adapter_folders), len(prompt)
+    config = {"kv_cache_tokens": 128 * count, "max_context": 128, "max_batch_size": 4, "max_step_tokens": 128} | config
     runner, ready = start_runner(Load(ModelConfig(model=str(folder), **config), folder), lambda progress: None, group)
-    admission = Admission(0, SamplingParams(temperature=0), 0, frozenset(), prompt, len(prompt))
-    pages = [number for index in range(8) for number in (0, index, 1 + index)]
-    step = Step([0], [0], [len(prompt)], prompt, [0], new_pages=pages, admitted=[admission])
+    rows = list(range(count))
+    step = Step(rows, [0] * count, [length] * count, prompt * count, rows)
+    for row, adapter in enumerate(adapter_folders):
+        step.new_pages += [number for index in range(8) for number in (row, index, 1 + 8 * row + index)]
+        slot = row if adapter else NO_ADAPTER
+        step.admitted.append(Admission(row, SamplingParams(temperature=0), 0, frozenset(), prompt, length, False, slot))
+        if adapter:
+            runner.adapters.load(LoadAdapter(row, [adapter_files(adapter)]))
+            step.installed_adapters.append((slot, row))
     runner.forward(step)
-    logits, tokens = runner.decoder.logits(runner.hidden), []
-    for position in range(len(prompt), len(prompt) + new_tokens):
-        tokens += runner.sample(step)().tokens
-        step = Step([0], [position], [1], [LAST_SAMPLED], [0])
+    logits, tokens = runner.logits(range(length)), []
+    for position in range(length, length + new_tokens):
+        tokens += runner.sample(step)().tokens[:1]
+        step = Step(rows, [position] * count, [1] * count, [LAST_SAMPLED] * count, rows)
         runner.forward(step)
     return Result(ready, None if logits is None else logits.cpu(), tokens, runner._graphs is not None)
 

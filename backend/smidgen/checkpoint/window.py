@@ -23,9 +23,16 @@ class Axis:
         """Of modules that lie end to end in one."""
         length, wanted = 0, []
         for axis in axes:
-            wanted.append(length + (axis.read if axis.wanted is None else axis.wanted))
+            wanted.append(length + axis.indices)
             length += axis.length
         return Axis(length, torch.cat(wanted))
+
+    @property
+    def indices(self) -> torch.Tensor:
+        return torch.arange(self.length) if self.wanted is None else self.wanted
+
+    def take(self, places: torch.Tensor) -> "Axis":
+        return Axis(self.length, self.indices[places.cpu()])
 
     @cached_property
     def runs(self) -> list[range]:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from smidgen.group import Group
+from smidgen.model.adapter_slots import AdapterSite, Adapting
 from smidgen.model.experts import Experts
 from smidgen.model.projection import Mlp, Projection
 from smidgen.model.sharding import Shard, part_of
@@ -47,6 +48,14 @@ class Decoder:
     final_norm: Norm
     head: Projection
     is_tied: bool
+    table_names: tuple[str, str]  # of the embedding and the head, in the checkpoint
+    embedding_site: AdapterSite | None
+
+    @property
+    def adapter_sites(self) -> list[AdapterSite]:
+        """The head's is the last."""
+        projections = [each for layer in self.layers for each in (layer.qkv, layer.output, *layer.mlp.projections)]
+        return [site for site in (self.embedding_site, *(each.site for each in (*projections, self.head))) if site]
 
     @property
     def step_bytes(self) -> int:
@@ -61,30 +70,37 @@ class Decoder:
         return self.step_bytes + idle_experts + sum(table.nbytes for table in tables if table is not None)
 
     def forward(
-        self, tokens: torch.Tensor, batch: PagedBatch, rotation_rows: torch.Tensor, caches: Sequence[torch.Tensor]
+        self,
+        tokens: torch.Tensor,
+        batch: PagedBatch,
+        rotation_rows: torch.Tensor,
+        caches: Sequence[torch.Tensor],
+        adapting: Adapting | None,
     ) -> torch.Tensor:
         """The last hidden state of each token. Their keys and values are written to `caches`, one for each layer.
 
         `rotation_rows` are the positions, plus the spec's `short_context` in a sequence that is longer than that.
         """
-        ops, x, branch_weight = self.ops, self._embed(tokens, batch.positions), None
+        ops, x, branch_weight = self.ops, self._embed(tokens, batch.positions, adapting), None
         residual = torch.zeros_like(x)
         for layer, cache in zip(self.layers, caches, strict=True):
             normed, total = ops.add_norm(x, residual, branch_weight, layer.attention_norm, layer.qkv.input_order)
-            queries = ops.rope_and_store(layer.qkv(normed), layer.qk_norm, cache, batch, layer.rotation, rotation_rows)
-            attended = layer.output(ops.attention(queries, cache, batch, layer.scoring).flatten(1))
+            queries = ops.rope_and_store(
+                layer.qkv(normed, adapting), layer.qk_norm, cache, batch, layer.rotation, rotation_rows
+            )
+            attended = layer.output(ops.attention(queries, cache, batch, layer.scoring).flatten(1), adapting)
             if not self.spec.is_parallel:
                 x, residual, branch_weight = self.group.all_reduce(attended), total, layer.attention_branch_weight
             normed, residual = ops.add_norm(x, residual, branch_weight, layer.mlp_norm, layer.mlp.input_order)
-            x, branch_weight = layer.mlp(normed), layer.mlp_branch_weight
+            x, branch_weight = layer.mlp(normed, adapting), layer.mlp_branch_weight
             if self.spec.is_parallel:
                 x += attended
             x = self.group.all_reduce(x)
         return ops.add_norm(x, residual, branch_weight, self.final_norm, self.head.input_order)[0]
 
-    def logits(self, hidden: torch.Tensor) -> torch.Tensor | None:
+    def logits(self, hidden: torch.Tensor, adapting: Adapting | None = None) -> torch.Tensor | None:
         """On rank 0. The others only send their parts."""
-        logits, size = self.head(hidden), self.shard.size
+        logits, size = self.head(hidden, adapting), self.shard.size
         widths = [len(part_of(self.spec.vocab_size, size, rank)) for rank in range(size)]
         missing = max(widths) - logits.shape[1]
         if (parts := self.group.gather(F.pad(logits, (0, missing)) if missing else logits)) is None:
@@ -93,14 +109,15 @@ class Decoder:
         logits, cap = (parts[0] if size == 1 else torch.cat(parts, 1)).float(), self.spec.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _embed(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def _embed(self, tokens: torch.Tensor, positions: torch.Tensor, adapting: Adapting | None) -> torch.Tensor:
         if self.shard.size == 1:
-            x = F.embedding(tokens, self.embedding)
+            rows, x = tokens, F.embedding(tokens, self.embedding)
         else:
             rows = tokens - self.shard.vocabulary.start
             own = rows.clamp(0, len(self.embedding) - 1)
             x = F.embedding(own, self.embedding) * (own == rows)[:, None]
-        x = self.group.all_reduce(x.to(self.ops.target.dtype))
+        x = x.to(self.ops.target.dtype)
+        x = self.group.all_reduce(self.embedding_site(rows, x, adapting) if adapting and self.embedding_site else x)
         if self.spec.embedding_scale:
             x *= self.spec.embedding_scale
         if self.position_embedding is not None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from smidgen.model.adapter_slots import Adapting
 from smidgen.model.projection import Mlp, Module, Projection, fold_order, fuse
 from smidgen.ops import Activation, Ops
 from smidgen.ops.experts import Mixture
@@ -50,6 +51,7 @@ def _one_by_one(ops: Ops, experts: Sequence[Expert], activation: Activation) -> 
 
 class Experts:
     input_order = None  # each expert has its own
+    projections = ()  # that adapters can change
 
     def __init__(
         self, ops: Ops, router: Module, experts: Sequence[Expert], top_k: int, normalize: bool, activation: Activation
@@ -63,6 +65,6 @@ class Experts:
         self.nbytes = self._router.nbytes + bank.nbytes
         self.step_bytes = self._router.nbytes + bank.nbytes * top_k // len(experts)  # for one token
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, adapting: Adapting | None = None) -> torch.Tensor:
         routing = self._route(self._router(x), self._top_k, self._normalize)
         return self._combine(self._bank.run(self._dispatch(x, routing, self._bank.orders), routing.starts), routing)

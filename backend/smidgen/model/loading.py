@@ -7,6 +7,7 @@ import torch
 
 from smidgen.checkpoint import Axis, Checkpoint
 from smidgen.group import Group
+from smidgen.model.adapter_slots import AdapterSite, Source
 from smidgen.model.decoder import Decoder, Layer
 from smidgen.model.experts import Expert, Experts
 from smidgen.model.projection import Mlp, Module, Projection
@@ -76,6 +77,8 @@ class _Loader:
             name = f"{names.root}.{names.position_embedding}.weight"
             positions = checkpoint.tensors.read(name, (spec.positions, spec.hidden_size)).to(self.ops.target.dtype)
         embedding, head = self._embedding_and_head()
+        tokens, own = Axis(spec.vocab_size, indices(self.shard.vocabulary)), f"{names.root}.{names.embedding}"
+        adapted = self.ops.target.has_adapters
         decoder = Decoder(
             spec,
             self.ops,
@@ -85,8 +88,12 @@ class _Loader:
             positions,
             layers,
             self._norm(f"{names.root}.{names.final_norm}"),
-            Projection(self.ops, [Module(head)], after_norm=True),
+            Projection(self.ops, [Module(head, source=Source(names.head, tokens, self.hidden))], after_norm=True),
             is_tied=isinstance(head, DenseWeight) and head.values is embedding,
+            table_names=(own, names.head),
+            embedding_site=AdapterSite(self.ops, [Source(own, self.hidden, tokens)], is_embedding=True)
+            if adapted
+            else None,
         )
         for prefix in names.unused:
             if count := sum(name.startswith(prefix) for name in checkpoint.tensors.unread):
@@ -142,7 +149,11 @@ class _Loader:
     def _modules(self, prefix: str, names: tuple[str, ...], parts: list[Axis], has_bias: bool) -> list[Module]:
         """Modules that read the hidden state: one for each part, or one that has them end to end."""
         return [
-            Module(self.checkpoint.layer_weight(name, outputs, self.hidden), self._bias(name, outputs, has_bias))
+            Module(
+                self.checkpoint.layer_weight(name, outputs, self.hidden),
+                self._bias(name, outputs, has_bias),
+                source=Source(name, outputs, self.hidden),
+            )
             for name, outputs in zip(
                 (f"{prefix}.{name}" for name in names), parts if len(names) > 1 else [Axis.join(parts)], strict=True
             )
@@ -154,7 +165,7 @@ class _Loader:
         scales = self.checkpoint.input_scales(name, inputs.length)
         if scales is not None and inputs.wanted is not None:
             scales = scales[inputs.wanted]
-        return Module(weight, None if self.shard.rank else bias, scales)
+        return Module(weight, None if self.shard.rank else bias, scales, Source(name, self.hidden, inputs))
 
     def _layer(self, layer: LayerSpec, prefix: str) -> Layer:
         spec, names, hidden = self.spec, self.names, self.spec.hidden_size

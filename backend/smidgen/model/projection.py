@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from smidgen.model.adapter_slots import AdapterSite, Adapting, Source
 from smidgen.ops import Activation, Ops
 from smidgen.weights import Weight, concat
 
@@ -14,9 +15,11 @@ class Module:
     weight: Weight
     bias: torch.Tensor | None = None
     input_scales: torch.Tensor | None = None  # only the last module of an `Mlp` may have these
+    source: Source | None = None  # unless no adapter can change it
 
     def take_out(self, outputs: torch.Tensor) -> "Module":
-        return Module(self.weight.take_out(outputs), None if self.bias is None else self.bias[outputs])
+        bias, source = None if self.bias is None else self.bias[outputs], self.source and self.source.take_out(outputs)
+        return Module(self.weight.take_out(outputs), bias, source=source)
 
 
 def _same_order(a: torch.Tensor | None, b: torch.Tensor | None) -> bool:
@@ -34,13 +37,14 @@ def fuse(modules: Sequence[Module]) -> list[tuple[Weight, torch.Tensor | None]]:
 def fold_order(up: Sequence[Module], down: Module, activation: Activation) -> tuple[Sequence[Module], Module]:
     """If down wants its inputs in another order, the modules before it give them so, and nothing is gathered."""
     weight, order = down.weight.sorted_by_group()
-    input_scales = down.input_scales
+    input_scales, source = down.input_scales, down.source
     if order is not None:
         input_scales = None if input_scales is None else input_scales[order]
+        source = source and source.take_in(order)
         if activation.gated and len(up) == 1:  # gate and up are one module on disk
             order = torch.cat((order, order + down.weight.shape[1]))
         up = [module.take_out(order) for module in up]
-    return up, Module(weight, down.bias, input_scales)
+    return up, Module(weight, down.bias, input_scales, source)
 
 
 class Projection:
@@ -74,18 +78,34 @@ class Projection:
         self._parts = [
             (ops.matmuls.linear(weight, activation), order) for (weight, _), order in zip(parts, orders, strict=True)
         ]
+        self.site = self._adapter_site(ops, modules) if target.has_adapters else None
+
+    def _adapter_site(self, ops: Ops, modules: Sequence[Module]) -> AdapterSite | None:
+        sources, last = [module.source for module in modules if module.source], self._parts[-1][0]
+        if not sources:
+            return None
+        if self.input_order is not None:
+            sources = [source.take_in(self.input_order) for source in sources]
+        if last.gate and len(sources) == 1:  # gate and up are one module on disk
+            sources = [sources[0].take_out(half) for half in torch.arange(modules[0].weight.shape[0]).chunk(2)]
+        # Adapters come before the activation.
+        self._bare_parts = [(matmul.without_activation(), order) for matmul, order in self._parts]
+        return AdapterSite(ops, sources, last.gate, may_read_early=not isinstance(last.matrix, torch.Tensor))
 
     @property
     def nbytes(self) -> int:
         return sum(matmul.nbytes for matmul, _ in self._parts)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        gather = self._gather
-        outputs = [run(gather(x, order) if gather and order is not None else x) for run, order in self._parts]
+    def __call__(self, x: torch.Tensor, adapting: Adapting | None = None) -> torch.Tensor:
+        gather, parts = self._gather, self._bare_parts if adapting else self._parts
+        outputs = [run(gather(x, order) if gather and order is not None else x) for run, order in parts]
         y = outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)
+        activate = self._activate
+        if adapting and self.site:
+            y, activate = self.site(x, y, adapting), activate or self._parts[0][0].activate
         if self._bias is not None:
             y += self._bias
-        return self._activate(y) if self._activate else y
+        return activate(y) if activate else y
 
 
 class Mlp:
@@ -93,9 +113,9 @@ class Mlp:
         up, down = fold_order(up, down, activation)
         self._up, self._down = Projection(ops, up, activation, after_norm), Projection(ops, [down])
         self._scales = None if down.input_scales is None else down.input_scales.to(ops.target.dtype)
-        self.input_order = self._up.input_order
+        self.input_order, self.projections = self._up.input_order, (self._up, self._down)
         self.nbytes = self.step_bytes = self._up.nbytes + self._down.nbytes
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        x = self._up(x)
-        return self._down(x if self._scales is None else x.mul_(self._scales))
+    def __call__(self, x: torch.Tensor, adapting: Adapting | None = None) -> torch.Tensor:
+        x = self._up(x, adapting)
+        return self._down(x if self._scales is None else x.mul_(self._scales), adapting)

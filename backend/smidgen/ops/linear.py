@@ -44,6 +44,17 @@ class Matmul:
     def nbytes(self) -> int:
         return self.matrix.nbytes
 
+    @property
+    def gate(self) -> str | None:
+        """The gate that the kernel applies itself."""
+        return getattr(self.matrix, "gate", None)
+
+    def without_activation(self) -> "Matmul":
+        """With a `gate`, the outputs then come in runs of 8 of gate and 8 of up."""
+        if not self.gate:
+            return replace(self, activate=None)
+        return replace(self, matrix=replace(self.matrix, gate=None, outputs=-(-self.matrix.outputs // 8) * 16))
+
     def __call__(self, x: torch.Tensor, *arguments: Any) -> torch.Tensor:
         y = self.kernel(x, self.matrix, *arguments)
         return self.activate(y) if self.activate else y

@@ -7,6 +7,7 @@ from typing import Any, cast
 from smidgen.ops.experts import COMBINE, DISPATCH, EXPERT_MATMUL, ROUTE, ExpertLinear, Mixture
 from smidgen.ops.fp8 import FP8_MATMUL, fp8_matrix, rounds_inputs
 from smidgen.ops.linear import Linear, Matmul, operation_for
+from smidgen.ops.lora import LORA, SiteShape
 from smidgen.ops.selection import Run, Selector
 from smidgen.weights import DenseWeight, FloatWeight, Weight
 from smidgen_kernels.activation.reference import Activation
@@ -27,6 +28,12 @@ class Matmuls:
             if run := self._selector.fast(FP8_MATMUL, problem, kind + ", in blocks" * matrix.blocked):
                 return cast(Matmul, run)
         return cast(Matmul, self._selector.choose(operation_for(weight), linear, kind))
+
+    def lora(self, shape: SiteShape) -> Run:
+        if run := self._selector.fast(LORA, shape, shape):
+            return run
+        self.fit_cuda_graphs = False  # the reference reads the slots' table on the host
+        return self._selector.choose(LORA, shape, shape)
 
     def routing(self, mixture: Mixture) -> tuple[Run, ...]:
         """route, dispatch and combine"""

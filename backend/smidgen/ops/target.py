@@ -16,6 +16,7 @@ class Target:
     dtype: torch.dtype
     max_tokens: int  # in one step
     fp8_arithmetic: bool = True  # where the card has it and the weights ask for it
+    has_adapters: bool = False
     posing_as: "Gpu | None" = None  # run another card's variants
 
     @cached_property

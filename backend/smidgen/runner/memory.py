@@ -10,7 +10,7 @@ from smidgen.errors import ConfigError, EngineError
 from smidgen.runner import host
 from smidgen.runner.runner import SCORED_AT_ONCE, Runner
 from smidgen.sampling import MAX_LOGPROBS, SamplingParams
-from smidgen.step import PAGE_SIZE, Admission, Step
+from smidgen.step import NO_ADAPTER, PAGE_SIZE, Admission, Step
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ DEFAULT_FRACTION = {"cuda": 0.9, "cpu": 0.5}
 UNMEASURED_GPU_BYTES = GIB // 2  # graph objects, and kernels that libraries load on first use
 
 
-def _largest_step(requests: int, tokens: int, max_context: int) -> Step:
+def _largest_step(requests: int, tokens: int, max_context: int, adapter_slot: int) -> Step:
     """As many tokens as a step can have, with every costly setting. All of it writes to the scratch page."""
     requests = min(requests, tokens)
     counts = [1] * requests
@@ -34,14 +34,17 @@ def _largest_step(requests: int, tokens: int, max_context: int) -> Step:
         sampled=list(range(requests)),
         scored=list(range(scored)),
         successors=[0] * scored,
-        admitted=[Admission(row, sampling, 0, frozenset(), [0], 1) for row in range(requests)],
+        admitted=[
+            Admission(row, sampling, 0, frozenset(), [0], 1, adapter_slot=adapter_slot) for row in range(requests)
+        ],
     )
 
 
 def _spare_gpu_bytes(runner: Runner, fraction: float, max_context: int) -> int:
     torch.cuda.empty_cache()
     runner.allocate_cache(0, [runner.max_batch_size])
-    step = _largest_step(runner.max_batch_size, runner.decoder.ops.target.max_tokens, max_context)
+    slot = 0 if runner.adapters else NO_ADAPTER  # empty, but its step is the larger one
+    step = _largest_step(runner.max_batch_size, runner.decoder.ops.target.max_tokens, max_context, slot)
     runner.forward(step)
     runner.sample(step)()
     # The allocator still holds what the step needed at its peak.

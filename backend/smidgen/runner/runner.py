@@ -1,13 +1,15 @@
 """`forward` and `sample` queue a step's work on the device and return at once."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import numpy as np
 import torch
 
+from smidgen.model.adapter_slots import Adapting
 from smidgen.model.decoder import Decoder
 from smidgen.ops import INVALID_TOKEN, PagedBatch
+from smidgen.runner.adapters import Adapters
 from smidgen.runner.graphs import DecodeGraphs
 from smidgen.runner.sampler import Sampler
 from smidgen.runner.transfer import Download, upload
@@ -17,8 +19,8 @@ SCORED_AT_ONCE = 128  # bounds the logits that prompt log-probabilities need
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, max_batch_size: int, max_context: int) -> None:
-        self.decoder, self.max_batch_size = decoder, max_batch_size
+    def __init__(self, decoder: Decoder, max_batch_size: int, max_context: int, adapters: Adapters | None) -> None:
+        self.decoder, self.max_batch_size, self.adapters = decoder, max_batch_size, adapters
         self.device, self.group = decoder.ops.target.device, decoder.group
         # A graph pads its step, so either all ranks use them or none.
         self._uses_graphs = self.group.smallest(int(decoder.ops.fit_cuda_graphs and self.group.fits_cuda_graphs))
@@ -32,6 +34,7 @@ class Runner:
         self._caches: list[torch.Tensor] = []
         self._graphs: DecodeGraphs | None = None
         self.hidden = torch.empty(0)  # of the last step's tokens
+        self._slots: list[int] | None = None  # likewise, if any has an adapter
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -45,7 +48,8 @@ class Runner:
         shape = (2, pages + 1, PAGE_SIZE, len(self.decoder.shard.kv_heads), spec.head_size)
         self._caches = [torch.empty(shape, dtype=ops.target.dtype, device=self.device) for _ in self.decoder.layers]
         if self._uses_graphs and graph_sizes:
-            self._graphs = DecodeGraphs(self._decode, graph_sizes, self.max_batch_size, self.device)
+            slots = self.adapters.slots if self.adapters else None
+            self._graphs = DecodeGraphs(self._decode, graph_sizes, self.max_batch_size, self.device, slots)
 
     def forward(self, step: Step) -> None:
         for admission in step.admitted if self.group.rank == 0 else ():
@@ -57,16 +61,22 @@ class Runner:
         if step.new_pages:
             rows, indexes, pages = upload(self.device, *(step.new_pages[column::3] for column in range(3)))
             self._page_table[rows, indexes] = pages
+        if self.adapters:
+            self.adapters.begin(step)
+            self._slots = self.adapters.slots_of(step)
         singles = step.counts.count(1)
         if self._graphs and singles == len(step.rows):
-            self.hidden = self._graphs.run(step.tokens, step.starts, step.rows)
+            self.hidden = self._graphs.run(step.tokens, step.starts, step.rows, self._slots)
             return
         firsts = np.cumsum([0, *step.counts])
         host_positions = np.arange(firsts[-1]) + np.repeat(step.starts - firsts[:-1], step.counts)
         tokens, positions, rows, chunk_starts = upload(
             self.device, step.tokens, host_positions, np.repeat(step.rows, step.counts), firsts[singles:]
         )
-        self.hidden = self._run(tokens, PagedBatch(positions, rows, self._page_table, PAGE_SIZE, singles, chunk_starts))
+        batch = PagedBatch(positions, rows, self._page_table, PAGE_SIZE, singles, chunk_starts)
+        self.hidden = self._run(
+            tokens, batch, self.adapters.for_layers(self._slots) if self.adapters and self._slots else None
+        )
 
     def sample(self, step: Step) -> Callable[[], StepResult]:
         """Follows `forward` of the same step. The function returned waits for the device.
@@ -76,12 +86,9 @@ class Runner:
         results = self._score(step) if step.scored else {}
         rows = [step.rows[run] for run in step.sampled]
         if rows:
-            hidden = self.hidden
-            if len(rows) < len(hidden):
-                ends = list(accumulate(step.counts))
-                hidden = hidden[upload(self.device, [ends[run] - 1 for run in step.sampled])[0]]
+            ends = list(accumulate(step.counts))
             positions = [step.starts[run] + step.counts[run] for run in step.sampled]
-            if (logits := self.decoder.logits(hidden)) is not None:
+            if (logits := self.logits([ends[run] - 1 for run in step.sampled])) is not None:
                 results |= self._sampler.sample(logits, rows, positions)
             self.group.broadcast(self._sampler.last_tokens)
         download = Download(results)
@@ -96,21 +103,31 @@ class Runner:
 
         return wait
 
+    def logits(self, places: Sequence[int]) -> torch.Tensor | None:
+        """After these tokens of the last step, which are in order. Only rank 0 gets them, but all ranks must ask."""
+        hidden = self.hidden if len(places) == len(self.hidden) else self.hidden[upload(self.device, places)[0]]
+        if self.adapters and (slots := self._slots):
+            return self.decoder.logits(hidden, self.adapters.for_head([slots[place] for place in places]))
+        return self.decoder.logits(hidden)
+
     def _score(self, step: Step) -> dict[str, torch.Tensor]:
-        places, successors = (ints.split(SCORED_AT_ONCE) for ints in upload(self.device, step.scored, step.successors))
+        successors, firsts = upload(self.device, step.successors)[0], range(0, len(step.scored), SCORED_AT_ONCE)
         scores = [
-            logits.log_softmax(1).gather(1, tokens[:, None].long())
-            for block, tokens in zip(places, successors, strict=True)
-            if (logits := self.decoder.logits(self.hidden[block])) is not None
+            logits.log_softmax(1).gather(1, successors[first : first + SCORED_AT_ONCE, None].long())
+            for first in firsts
+            if (logits := self.logits(step.scored[first : first + SCORED_AT_ONCE])) is not None
         ]
         return {"scores": torch.cat(scores)[:, 0]} if scores else {}
 
-    def _decode(self, tokens: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-        return self._run(tokens, PagedBatch(positions, rows, self._page_table, PAGE_SIZE, len(tokens), self._no_chunks))
+    def _decode(
+        self, tokens: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, adapting: Adapting | None
+    ) -> torch.Tensor:
+        batch = PagedBatch(positions, rows, self._page_table, PAGE_SIZE, len(tokens), self._no_chunks)
+        return self._run(tokens, batch, adapting)
 
-    def _run(self, tokens: torch.Tensor, batch: PagedBatch) -> torch.Tensor:
+    def _run(self, tokens: torch.Tensor, batch: PagedBatch, adapting: Adapting | None) -> torch.Tensor:
         tokens = torch.where(tokens == LAST_SAMPLED, self._sampler.last_tokens.index_select(0, batch.rows), tokens)
         rotation_rows = batch.positions
         if self.decoder.spec.short_context:
             rotation_rows = rotation_rows + self._rotation_offsets.index_select(0, batch.rows)
-        return self.decoder.forward(tokens, batch, rotation_rows, self._caches)
+        return self.decoder.forward(tokens, batch, rotation_rows, self._caches, adapting)

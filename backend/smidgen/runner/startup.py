@@ -9,11 +9,13 @@ from smidgen.config import ModelConfig
 from smidgen.errors import ConfigError
 from smidgen.group import Group
 from smidgen.messages import Load, Progress, Ready
+from smidgen.model.adapter_slots import AdapterSlots
 from smidgen.model.config_json import read_spec
 from smidgen.model.loading import layer_shape, load_decoder
 from smidgen.model.sharding import Shard
 from smidgen.model.spec import ModelSpec
 from smidgen.ops import Ops, Target
+from smidgen.runner.adapters import Adapters
 from smidgen.runner.device import choose_device
 from smidgen.runner.graphs import graph_sizes
 from smidgen.runner.memory import GIB, size_cache
@@ -57,7 +59,9 @@ def start_runner(load: Load, report: Callable[[Progress], None], group: Group | 
     group = group or Group(choose_device(config))
     device, shard = group.device, Shard.plan(spec, group.size, group.rank)
     max_batch_size, max_step_tokens = map(group.smallest, _step_limits(config, device))
-    target = Target(device, _choose_dtype(config, spec, group), max_step_tokens, config.fp8_arithmetic)
+    target = Target(
+        device, _choose_dtype(config, spec, group), max_step_tokens, config.fp8_arithmetic, config.uses_adapters
+    )
     checkpoint = Checkpoint(load.folder, config.quantization, device)
 
     report(Progress("testing kernels", 0, 1))
@@ -72,7 +76,11 @@ def start_runner(load: Load, report: Callable[[Progress], None], group: Group | 
     del checkpoint  # its mapped files would count as memory in use
 
     report(Progress("sizing the cache", 0, 1))
-    runner = Runner(decoder, max_batch_size, max_context)
+    adapters = None
+    if config.uses_adapters:
+        slots = AdapterSlots(ops, decoder.adapter_sites, config.adapter_slots, config.max_adapter_rank)
+        adapters = Adapters(decoder, slots, load.folder, config.quantization)
+    runner = Runner(decoder, max_batch_size, max_context, adapters)
     pages, max_context = size_cache(runner, config, max_context, load.models_on_device)
     runner.allocate_cache(pages, graph_sizes(max_batch_size))
     report(Progress("sizing the cache", 1, 1))

@@ -12,8 +12,8 @@ def prefix_key(previous: bytes, tokens: list[int]) -> bytes:
     return hashlib.blake2b(previous + array("i", tokens).tobytes(), digest_size=32).digest()
 
 
-def root_key(salt: str | None, is_long: bool) -> bytes:
-    return hashlib.blake2b(repr((salt, is_long)).encode(), digest_size=32, person=b"salt").digest()
+def root_key(salt: str | None, is_long: bool, adapter_key: str | None) -> bytes:
+    return hashlib.blake2b(repr((salt, is_long, adapter_key)).encode(), digest_size=32, person=b"salt").digest()
 
 
 class PagePool:

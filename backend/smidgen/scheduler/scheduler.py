@@ -9,9 +9,10 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 
 from smidgen.messages import Outputs, Stats, Submit
+from smidgen.scheduler.adapter_slots import SlotPool
 from smidgen.scheduler.pages import PagePool
 from smidgen.scheduler.sequence import Sequence
-from smidgen.step import LAST_SAMPLED, PAGE_SIZE, Admission, Step, StepResult
+from smidgen.step import LAST_SAMPLED, NO_ADAPTER, PAGE_SIZE, Admission, Step, StepResult
 
 NOT_NUMBERS = (
     "the model's logits were NaN or infinite, or no token was left to choose. "
@@ -29,11 +30,18 @@ class _Awaited:
 
 class Scheduler:
     def __init__(
-        self, pages: int, max_batch_size: int, max_step_tokens: int, prefix_cache: bool, short_context: int | None
+        self,
+        pages: int,
+        max_batch_size: int,
+        max_step_tokens: int,
+        prefix_cache: bool,
+        short_context: int | None,
+        adapter_slots: int = 0,
     ) -> None:
         """A sequence that outgrows `short_context` is computed again, since the model then rotates it differently."""
         self._short_context = short_context or math.inf
-        self._pool = PagePool(pages)
+        self._pool, self._slots = PagePool(pages), SlotPool(adapter_slots)
+        self._dropped_adapters: list[int] = []
         self._free_rows = list(reversed(range(max_batch_size)))
         self._max_step_tokens, self._prefix_cache = max_step_tokens, prefix_cache
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
@@ -48,7 +56,13 @@ class Scheduler:
     def stats(self) -> Stats:
         in_use = self._pool.total - self._pool.available
         return Stats(
-            len(self._running), len(self._waiting), in_use, self._pool.total, self._preemptions, self._prefix_hit_tokens
+            len(self._running),
+            len(self._waiting),
+            in_use,
+            self._pool.total,
+            self._preemptions,
+            self._prefix_hit_tokens,
+            self._slots.in_use,
         )
 
     def submit(self, request: Submit) -> None:
@@ -57,6 +71,10 @@ class Scheduler:
     def abort(self, request_id: int) -> None:
         if sequence := self._running.get(request_id) or self._waiting.get(request_id):
             self._finish(sequence)
+
+    def drop_adapter(self, adapter_id: int) -> None:
+        """With the next step, so that no rank drops it before a step that installs it."""
+        self._dropped_adapters.append(adapter_id)
 
     def plan(self) -> Step | None:
         step, budget, waiting = Step(), self._max_step_tokens, len(self._waiting)
@@ -80,6 +98,7 @@ class Scheduler:
             budget -= self._give_tokens(sequence, min(budget, len(sequence.tokens) - sequence.computed), runs)
         if not runs:
             return None
+        step.dropped_adapters, self._dropped_adapters = self._dropped_adapters, []
         self._awaited.append(self._fill(step, sorted(runs, key=lambda run: run[1] > 1)))
         return step
 
@@ -114,7 +133,9 @@ class Scheduler:
         return outputs
 
     def _admit(self, sequence: Sequence, step: Step) -> bool:
-        if not self._free_rows:
+        # Those behind it wait too, or requests for the adapters that have slots could keep them for ever.
+        adapter = sequence.request.adapter
+        if not self._free_rows or (adapter and not self._slots.has_room_for(adapter)):
             return False
         if len(sequence.tokens) > self._short_context and not sequence.is_long:
             sequence.become_long()
@@ -128,6 +149,7 @@ class Scheduler:
         for page in hits:
             self._pool.share(page)
         sequence.row, sequence.pages = self._free_rows.pop(), hits + [self._pool.take() for _ in range(fresh)]
+        sequence.adapter_slot = self._slots.take(adapter, step) if adapter else NO_ADAPTER
         sequence.published, sequence.computed = len(hits), len(hits) * PAGE_SIZE
         self._prefix_hit_tokens += sequence.computed
         for index, page in enumerate(sequence.pages):
@@ -141,6 +163,7 @@ class Scheduler:
                 sequence.tokens[:],
                 len(request.prompt_ids),
                 sequence.is_long,
+                sequence.adapter_slot,
             )
         )
         return True
@@ -199,6 +222,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         del self._running[sequence.request.request_id]
         self._pool.release(sequence.pages)
+        if sequence.request.adapter:
+            self._slots.release(sequence.adapter_slot)
         self._free_rows.append(sequence.row)
         sequence.row, sequence.pages = -1, []
 

@@ -2,7 +2,7 @@ import secrets
 
 from smidgen.messages import Submit
 from smidgen.scheduler.pages import prefix_key, root_key
-from smidgen.step import PAGE_SIZE
+from smidgen.step import NO_ADAPTER, PAGE_SIZE
 
 
 class Sequence:
@@ -23,12 +23,17 @@ class Sequence:
         self.scores: list[float] = []
         self.is_over = False
         self.is_long = False
-        self._keys = [root_key(request.sampling.cache_salt, self.is_long)]
+        self.adapter_slot = NO_ADAPTER
+        self._name_pages_anew()
 
     def become_long(self) -> None:
         """Its keys will differ from those of a short sequence with the same tokens, so its pages get other names."""
         self.is_long = True
-        self._keys = [root_key(self.request.sampling.cache_salt, self.is_long)]
+        self._name_pages_anew()
+
+    def _name_pages_anew(self) -> None:
+        adapter = self.request.adapter
+        self._keys = [root_key(self.request.sampling.cache_salt, self.is_long, adapter.key if adapter else None)]
 
     def page_key(self, index: int) -> bytes:
         while len(self._keys) <= index + 1:

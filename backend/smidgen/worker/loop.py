@@ -25,6 +25,7 @@ class Loop:
             self.runner.decoder.ops.target.max_tokens,
             load.config.prefix_cache,
             self.runner.decoder.spec.short_context,
+            load.config.adapter_slots,
         )
         self._await_result: Callable[[], StepResult] | None = None
 

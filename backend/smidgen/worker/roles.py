@@ -7,13 +7,14 @@ import os
 import torch
 
 from smidgen.group import Group
-from smidgen.messages import Abort, AskStats, Load, Ready, Submit
+from smidgen.messages import Abort, AskStats, DropAdapter, Load, Ready, Submit
 from smidgen.ranks.steps import Followers, Leader
 from smidgen.runner import host
 from smidgen.runner.device import choose_device, ranks_share
 from smidgen.runner.memory import GIB
 from smidgen.runner.runner import Runner
 from smidgen.runner.startup import start_runner
+from smidgen.worker.adapter_loader import start_loading_adapters
 from smidgen.worker.engine_link import EngineLink
 from smidgen.worker.loop import Loop
 
@@ -48,6 +49,8 @@ def _lead(engine: EngineLink, loop: Loop) -> None:
                     loop.scheduler.submit(request)
                 case Abort(request_id):
                     loop.scheduler.abort(request_id)
+                case DropAdapter(adapter_id):
+                    loop.scheduler.drop_adapter(adapter_id)
                 case AskStats():
                     engine.send(loop.scheduler.stats())
         loop.turn(engine.send)
@@ -77,5 +80,7 @@ def _announce(engine: EngineLink, runner: Runner, ready: Ready) -> None:
             ready.kv_cache_tokens * ready.kv_bytes_per_token / GIB,
             (torch.cuda.memory_reserved() if on_gpu else host.process_bytes()) / GIB,
         )
+    if runner.adapters:
+        start_loading_adapters(engine, runner.adapters, runner.device)
     gc.freeze()  # collections then skip the model's objects, and do not stall a step
     engine.send(ready)

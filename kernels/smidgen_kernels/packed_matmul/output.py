@@ -31,11 +31,15 @@ def place_tile(
 
 
 @triton.jit
+def open_gate(gate: tl.tensor, up: tl.tensor, linear: tl.tensor, cubic: tl.tensor) -> tl.tensor:
+    return gate * (1 / (1 + tl.exp(-gate * (linear + cubic * gate * gate)))) * up
+
+
+@triton.jit
 def gated(product: tl.tensor, linear: tl.tensor, cubic: tl.tensor) -> tl.tensor:
     """For [outputs, rows] of a matrix that was packed with a gate."""
     gate, up = tl.split(tl.permute(tl.reshape(product, (product.shape[0] // 16, 2, 8, product.shape[1])), (0, 2, 3, 1)))
-    opening = 1 / (1 + tl.exp(-gate * (linear + cubic * gate * gate)))
-    return tl.reshape(gate * opening * up, (product.shape[0] // 2, product.shape[1]))
+    return tl.reshape(open_gate(gate, up, linear, cubic), (product.shape[0] // 2, product.shape[1]))
 
 
 @triton.jit

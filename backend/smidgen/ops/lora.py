@@ -1,0 +1,43 @@
+"""Adding adapters to a projection, with the cases that test it."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from smidgen.ops.selection import Operation, triton_function
+from smidgen.ops.target import Target
+from smidgen_kernels.lora.layout import NO_SLOT, Packed, Part, Site, most_tiles, pack, room, tiles_of
+from smidgen_kernels.lora.reference import add_lora
+
+__all__ = ["LORA", "NO_SLOT", "Packed", "Part", "Site", "SiteShape", "most_tiles", "pack", "room", "tiles_of"]
+
+
+class SiteShape(NamedTuple):
+    widths: tuple[int, ...]
+    inputs: int
+    gate: str | None = None
+    is_embedding: bool = False
+
+
+def _cases(target: Target, shape: SiteShape) -> Iterator[tuple[Any, ...]]:
+    """Slots of two ranks, one of them DoRA, and one that leaves a part alone."""
+
+    def part(width: int, rank: int, has_gains: bool) -> Part:
+        down = target.random(rank, shape.inputs).float() * (1 if shape.is_embedding else shape.inputs**-0.5)
+        gains = 1 + target.random(width).float() / 4 if has_gains else None
+        return Part(down, target.random(width, rank).float() / rank**0.5, gains)
+
+    adapters = [[part(width, 5, False) for width in shape.widths], [part(width, 20, True) for width in shape.widths]]
+    packed = [pack([parts], target.dtype, pinned=False) for parts in (*adapters, [None, *adapters[0][1:]])]
+    data = torch.nn.utils.rnn.pad_sequence([each.data for each in packed], batch_first=True).to(target.device)
+    site = Site(data, torch.cat([each.table for each in packed]).to(target.device), *shape[:2], 32, shape.gate)
+    outputs = -(-shape.widths[0] // 8) * 16 if shape.gate else sum(shape.widths)
+    for slots in ([1], [0, NO_SLOT, 2, 1] * 19):
+        x = target.random(len(slots), shape.inputs)
+        if shape.is_embedding:  # the second is another rank's
+            x = target.ints([-1 if token == 4 else 37 * token % shape.inputs for token in range(len(slots))])
+        yield x, target.random(len(slots), outputs), site, target.ints(tiles_of(slots, at_least=2))
+
+
+LORA = Operation("lora", lambda *_: add_lora, (triton_function("lora", "add_lora"),), _cases, writes_argument=1)

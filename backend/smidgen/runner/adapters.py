@@ -1,0 +1,91 @@
+"""A rank's adapters: those in its host memory, and which of them each slot and each row has."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from smidgen.checkpoint import Axis, Checkpoint
+from smidgen.checkpoint.adapter import read_adapter
+from smidgen.checkpoint.adapter_merge import merge_adapters
+from smidgen.errors import CheckpointError
+from smidgen.messages import LoadAdapter
+from smidgen.model.adapter_slots import AdapterSlots, Adapting
+from smidgen.model.decoder import Decoder
+from smidgen.model_files import fingerprints
+from smidgen.ops.lora import Packed, tiles_of
+from smidgen.runner.transfer import upload
+from smidgen.step import NO_ADAPTER, Step
+from smidgen.weights import Adapter
+
+COPY_TOLERANCE = 2**-7  # a writer may have held the model in another precision
+
+
+class Adapters:
+    def __init__(self, decoder: Decoder, slots: AdapterSlots, folder: Path, quantization: str) -> None:
+        self.slots, self._decoder = slots, decoder
+        self._folder, self._quantization, self._fingerprints = folder, quantization, fingerprints(folder)
+        self.on_host: dict[int, Packed] = {}
+        self._changes_head: set[int] = set()  # slots
+        self._slot_of_row: dict[int, int] = {}
+
+    def load(self, message: LoadAdapter) -> int:
+        """Puts it in host memory, and returns its bytes. It runs beside the steps, on another thread."""
+        slots, embedding = self.slots, self._decoder.table_names[0]
+        parts = [read_adapter(files, slots.modules, embedding, slots.max_rank) for files in message.parts]
+        adapter = merge_adapters(parts, message.merge, slots.max_rank) if message.merge else parts[0]
+        needs_base = any(part.copies for part in parts) or any(
+            lora.magnitudes is not None for lora in adapter.loras.values()
+        )
+        try:
+            checkpoint = self._reopen() if needs_base else None
+            for part in parts:
+                self._check_copies(part, checkpoint)
+            packed = slots.prepare(adapter, lambda *module: self._base_rows(checkpoint, *module))
+        except CheckpointError as error:
+            raise CheckpointError(f"adapter {' + '.join(files.name for files in message.parts)}: {error}") from None
+        self.on_host[message.adapter_id] = packed
+        return packed.data.nbytes
+
+    def begin(self, step: Step) -> None:
+        for slot, adapter_id in step.installed_adapters:
+            self.slots.install(slot, packed := self.on_host[adapter_id])
+            (self._changes_head.add if packed.table[-1, 0, 0] else self._changes_head.discard)(slot)
+        for adapter_id in step.dropped_adapters:
+            self.on_host.pop(adapter_id, None)  # it may have been refused here
+        self._slot_of_row |= {admission.row: admission.adapter_slot for admission in step.admitted}
+
+    def slots_of(self, step: Step) -> list[int] | None:
+        """Each token's, unless none has an adapter."""
+        slots = [self._slot_of_row[row] for row in step.rows]
+        if max(slots) == NO_ADAPTER:
+            return None
+        return [slot for slot, count in zip(slots, step.counts, strict=True) for _ in range(count)]
+
+    def for_layers(self, slots: Sequence[int]) -> Adapting:
+        return Adapting(self.slots, upload(self._decoder.ops.target.device, tiles_of(slots))[0])
+
+    def for_head(self, slots: Sequence[int]) -> Adapting | None:
+        return None if self._changes_head.isdisjoint(slots) else self.for_layers(slots)
+
+    def _reopen(self) -> Checkpoint:
+        """The device has the model's weights only in its kernels' layout, so they are read again, on the CPU."""
+        if fingerprints(self._folder) != self._fingerprints:
+            raise CheckpointError(f"it needs the model's weights, and {self._folder} has changed since it was loaded")
+        return Checkpoint(self._folder, self._quantization, torch.device("cpu"))
+
+    def _base_rows(self, checkpoint: Checkpoint | None, name: str, outputs: Axis, inputs: int) -> torch.Tensor:
+        assert checkpoint
+        if name not in self._decoder.table_names:
+            return checkpoint.layer_weight(name, outputs, Axis(inputs)).dequantize()
+        # Of two tied tables, only one may be stored.
+        stored = next(each for each in (name, *self._decoder.table_names) if checkpoint.holds(each))
+        return checkpoint.stored_weight(stored, outputs, Axis(inputs)).dequantize()
+
+    def _check_copies(self, adapter: Adapter, checkpoint: Checkpoint | None) -> None:
+        spec, tokens = self._decoder.spec, self._decoder.shard.vocabulary
+        for name, copy in adapter.copies.items():
+            rows = Axis(spec.vocab_size, torch.arange(tokens.start, tokens.stop))
+            own = self._base_rows(checkpoint, name, rows, spec.hidden_size)
+            if not torch.allclose(copy[tokens.start : tokens.stop].float(), own, COPY_TOLERANCE, atol=1e-6):
+                raise CheckpointError(f"it has a whole {name} that is not the model's own, and only LoRA is applied")

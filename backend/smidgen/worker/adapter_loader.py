@@ -1,0 +1,31 @@
+"""Loads adapters into host memory on a thread of its own, so that running requests never wait for one."""
+
+import threading
+import traceback
+
+import torch
+
+from smidgen.errors import SmidgenError
+from smidgen.messages import AdapterLoaded
+from smidgen.runner.adapters import Adapters
+from smidgen.worker.engine_link import EngineLink
+
+
+def start_loading_adapters(engine: EngineLink, adapters: Adapters, device: torch.device) -> None:
+    def serve() -> None:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # pinning memory would otherwise open the first card
+        while True:
+            engine.send(load_next())
+
+    def load_next() -> AdapterLoaded:
+        message = engine.adapters_to_load.get()
+        try:
+            return AdapterLoaded(message.adapter_id, adapters.load(message))
+        except SmidgenError as error:
+            return AdapterLoaded(message.adapter_id, 0, str(error))
+        except Exception as error:  # such as a lack of memory; the other requests go on
+            cause = traceback.format_exception_only(error)[-1].strip()
+            return AdapterLoaded(message.adapter_id, 0, f"adapter {message.parts[0].name} could not be loaded: {cause}")
+
+    threading.Thread(target=serve, name="smidgen-adapters", daemon=True).start()

@@ -1,0 +1,1 @@
+"""Add to a projection what each token's own LoRA adapter changes."""

@@ -1,0 +1,168 @@
+"""Two kernels follow the projection's own matmul: down to each adapter's rank, and up again into the outputs.
+
+Ranks and addresses are read from the slots' table, so one launch, and one CUDA graph, serves any mix of adapters.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div
+from smidgen_kernels.lora import layout
+from smidgen_kernels.lora.layout import Site
+from smidgen_kernels.packed_matmul.output import GATES, open_gate
+
+TOKENS, RANKS = tl.constexpr(layout.TILE_TOKENS), tl.constexpr(layout.ALIGNMENT)
+PARTS, ENTRY = tl.constexpr(layout.PARTS), tl.constexpr(layout.ENTRY)
+NO_GAINS = tl.constexpr(layout.NO_GAINS)
+DEPTH, OUTPUTS = tl.constexpr(256), tl.constexpr(128)
+MAX_SPLIT = tl.constexpr(16)  # of the inputs, on the way down
+
+
+@triton.jit
+def _tile(TILES: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Its slot, and its tokens as a column."""
+    TILES += tl.program_id(0) * (1 + TOKENS)
+    return tl.load(TILES), tl.load(TILES + 1 + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+
+
+@triton.jit
+def _entry(TABLE: tl.tensor, slot: tl.tensor, part: tl.tensor, FIELD: tl.constexpr, absent: tl.tensor) -> tl.tensor:
+    return tl.multiple_of(tl.load(TABLE + (slot * PARTS + part) * ENTRY + FIELD, slot >= 0, absent), 16)
+
+
+@triton.jit
+def _low_rank(LOW: tl.tensor, part: tl.tensor, split: tl.tensor, max_rank: tl.tensor) -> tl.tensor:
+    """The first [TOKENS, RANKS] of this tile's part, in [tiles, PARTS, split, max_rank / RANKS, TOKENS, RANKS]."""
+    within = tl.arange(0, TOKENS)[:, None] * RANKS + tl.arange(0, RANKS)[None, :]
+    return LOW + (tl.program_id(0) * PARTS + part) * split * (max_rank * TOKENS) + within
+
+
+@triton.jit(do_not_specialize=["waits_first"])
+def _lora_down(
+    X: tl.tensor,
+    DATA: tl.tensor,
+    TABLE: tl.tensor,
+    TILES: tl.tensor,
+    LOW: tl.tensor,
+    inputs: tl.tensor,
+    capacity: tl.tensor,
+    max_rank: tl.tensor,
+    waits_first: tl.tensor,
+    CHAINED: tl.constexpr,
+) -> None:
+    if CHAINED:
+        gdc_launch_dependents()
+        if waits_first:  # otherwise this overlaps the end of the matmul, which has already waited for x
+            gdc_wait()
+    part, piece, split = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    slot, token = _tile(TILES)
+    rank = _entry(TABLE, slot, part, 0, 0).to(tl.int32)
+    down = DATA + slot.to(tl.int64) * capacity + _entry(TABLE, slot, part, 1, 0)
+    for first in range(0, rank, RANKS):
+        rows = down + (first + tl.arange(0, RANKS))[None, :] * inputs
+        if X.dtype.element_ty == tl.int32:
+            index = tl.load(X + token, token >= 0, -1)
+            low = tl.load(rows + index, (index >= 0) & (index < inputs), 0.0).to(tl.float32)
+        else:
+            low = tl.zeros((TOKENS, RANKS), tl.float32)
+            for start in range(piece * DEPTH, inputs, split * DEPTH):
+                k = tl.multiple_of(start, DEPTH) + tl.arange(0, DEPTH)
+                x = tl.load(X + token * inputs + k[None, :], (token >= 0) & (k < inputs)[None, :], 0.0)
+                low = tl.dot(x, tl.load(rows + k[:, None], (k < inputs)[:, None], 0.0), low)
+        if CHAINED:
+            gdc_wait()
+        tl.store(_low_rank(LOW, part, split, max_rank) + (piece * max_rank + first) * TOKENS, low, token >= 0)
+    if CHAINED:
+        gdc_wait()  # also with nothing to do: the next kernel waits for the matmul through this one
+
+
+@triton.jit
+def _weights(
+    DATA: tl.tensor, TABLE: tl.tensor, slot: tl.tensor, part: tl.tensor, n: tl.tensor, width: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """All that can be read before the inputs are there: the rank, up's address and first rows, and the gains."""
+    rank, gains_start = _entry(TABLE, slot, part, 0, 0).to(tl.int32), _entry(TABLE, slot, part, 3, NO_GAINS)
+    stride = tl.cdiv(width, 16) * 16
+    up = DATA + _entry(TABLE, slot, part, 2, 0) + tl.arange(0, RANKS)[:, None] * stride + n
+    gains = tl.load(DATA + gains_start + n, (gains_start >= 0) & (n < stride), 0.0)
+    return rank, up, stride, n < stride, tl.load(up, (rank > 0) & (n < stride), 0.0), gains
+
+
+@triton.jit
+def _adapted(
+    y: tl.tensor, weights: tl.tuple, low: tl.tensor, live: tl.tensor, split: tl.tensor, max_rank: tl.tensor
+) -> tl.tensor:
+    rank, up, stride, is_stored, rows, gains = weights
+    piece, total = tl.arange(0, MAX_SPLIT)[:, None, None], y.to(tl.float32)
+    pieces, are_written = low[None, :, :] + piece * (max_rank * TOKENS), live[None, :, :] & (piece < split)
+    for first in tl.range(0, rank, RANKS, num_stages=1):
+        total = tl.dot(tl.sum(tl.load(pieces + first * TOKENS, are_written, 0.0), 0).to(rows.dtype), rows, total)
+        rows = tl.load(up + (first + RANKS) * stride, is_stored & (first + RANKS < rank), 0.0)
+    return total + total * gains
+
+
+@triton.jit(do_not_specialize=["split"])
+def _lora_up(
+    Y: tl.tensor,
+    GATED: tl.tensor,
+    DATA: tl.tensor,
+    TABLE: tl.tensor,
+    TILES: tl.tensor,
+    LOW: tl.tensor,
+    first_width: tl.tensor,
+    second_width: tl.tensor,
+    y_width: tl.tensor,
+    capacity: tl.tensor,
+    max_rank: tl.tensor,
+    split: tl.tensor,
+    linear: tl.tensor,
+    cubic: tl.tensor,
+    CHAINED: tl.constexpr,
+) -> None:
+    slot, token = _tile(TILES)
+    DATA += slot.to(tl.int64) * capacity
+    block = tl.program_id(1)
+    if GATED is not None:
+        n = block * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+        of_gate, of_up = _weights(DATA, TABLE, slot, 0, n, first_width), _weights(DATA, TABLE, slot, 1, n, first_width)
+        await_inputs(CHAINED)
+        at, live = Y + token * y_width + n // 8 * 16 + n % 8, (token >= 0) & (n < first_width)
+        gate, up = tl.load(at, live, 0.0), tl.load(at + 8, live, 0.0)
+        gate = _adapted(gate, of_gate, _low_rank(LOW, 0, split, max_rank), token >= 0, split, max_rank)
+        up = _adapted(up, of_up, _low_rank(LOW, 1, split, max_rank), token >= 0, split, max_rank)
+        tl.store(GATED + token * first_width + n, open_gate(gate, up, linear, cubic), live)
+    else:
+        # Each part has blocks of its own.
+        first_blocks, second_blocks = tl.cdiv(first_width, OUTPUTS), tl.cdiv(second_width, OUTPUTS)
+        past_first, past_second = (
+            (block >= first_blocks).to(tl.int32),
+            (block >= first_blocks + second_blocks).to(tl.int32),
+        )
+        part, start = past_first + past_second, past_first * first_width + past_second * second_width
+        width = tl.where(part == 0, first_width, tl.where(part == 1, second_width, y_width - start))
+        n = (block - past_first * first_blocks - past_second * second_blocks) * OUTPUTS + tl.arange(0, OUTPUTS)[None, :]
+        weights = _weights(DATA, TABLE, slot, part, n, width)
+        await_inputs(CHAINED)
+        if weights[0] > 0:
+            at, live = Y + token * y_width + start + n, (token >= 0) & (n < width)
+            low = _low_rank(LOW, part, split, max_rank)
+            tl.store(at, _adapted(tl.load(at, live, 0.0), weights, low, token >= 0, split, max_rank), live)
+
+
+def add_lora(x: torch.Tensor, y: torch.Tensor, site: Site, tiles: torch.Tensor, gpu: Gpu) -> torch.Tensor:
+    count, widths, max_rank = len(tiles) // (1 + TOKENS.value), site.widths, layout.padded(site.max_rank)
+    steps = ceil_div(site.inputs, DEPTH.value) if x.is_floating_point() else 1
+    split = max(1, min(MAX_SPLIT.value, steps, 2 * gpu.processors // count))
+    low = y.new_empty(count * PARTS.value * split * max_rank * TOKENS.value, dtype=torch.float32)
+    slots, capacity = (site.data, site.table, tiles, low), site.data.shape[1]
+    _lora_down[count, len(widths), split](
+        x, *slots, site.inputs, capacity, max_rank, int(not site.may_read_early), **gpu.chaining
+    )
+    gated = y.new_empty(len(y), widths[0]) if site.gate else None
+    blocks = sum(ceil_div(width, OUTPUTS.value) for width in (widths[:1] if site.gate else widths))
+    _lora_up[count, blocks](
+        y, gated, *slots, *(*widths, 0)[:2], y.shape[1], capacity, max_rank, split, *GATES[site.gate], **gpu.chaining
+    )
+    return y if gated is None else gated
