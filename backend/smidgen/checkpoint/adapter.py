@@ -4,11 +4,11 @@ import io
 import re
 from collections.abc import Collection, Mapping
 
-import safetensors.torch
 import torch
 
 from smidgen.checkpoint.adapter_settings import AdapterSettings
 from smidgen.checkpoint.json_fields import parse_json
+from smidgen.checkpoint.safetensors_bytes import load_floats
 from smidgen.checkpoint.tensors import FLOATS
 from smidgen.errors import CheckpointError
 from smidgen.messages import AdapterFiles
@@ -139,9 +139,9 @@ class _Reader:
 
     def _load_safetensors(self, content: bytes) -> dict[str, torch.Tensor]:
         try:
-            return safetensors.torch.load(content)
-        except (safetensors.SafetensorError, KeyError, ValueError) as error:  # KeyError: a type that torch lacks
-            raise self.error(f"adapter_model.safetensors is not a whole safetensors file ({error})") from None
+            return load_floats(content)
+        except ValueError as error:
+            raise self.error(f"adapter_model.safetensors: {error}") from None
 
     def _unpickle(self, content: bytes) -> dict[str, torch.Tensor]:
         try:
