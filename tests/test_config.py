@@ -8,6 +8,8 @@ import pytest
 from smidgen import ConfigError, InvalidRequest, ModelConfig, Request, SamplingParams
 from smidgen.commands.flags import add_config_flags, config_overrides
 
+MERGE = {"ids": ["a", "b"], "weights": [1, 2]}
+
 
 @pytest.fixture
 def read(tmp_path):
@@ -42,6 +44,16 @@ def test_a_folder_is_relative_to_the_file(read, tmp_path):
     assert read("model: ../absent").model == str(tmp_path.parent / "absent")
 
 
+def test_adapters_and_their_sources_are_relative_to_the_file(read, tmp_path):
+    (tmp_path / "sql").mkdir()
+    config = read("model: a/b\nadapters: {a: sql, b: ./absent, c: org/c@refs/pr/1}\nadapter_sources: [./sql, org]")
+    assert config.adapters == {"a": str(tmp_path / "sql"), "b": str(tmp_path / "absent"), "c": "org/c@refs/pr/1"}
+    assert config.adapter_sources == (str(tmp_path / "sql"), "org")
+    with pytest.raises(ConfigError, match=r"sql means a hub owner, .* write \./sql"):
+        read("model: a/b\nadapter_sources: sql")
+    assert [read(f"model: a/b\n{key}").uses_adapters for key in ("", "adapter_api: true")] == [False, True]
+
+
 def test_overrides_replace_even_a_wrong_value(read):
     assert read("model: a/b\ntensor_parallel: 2", tensor_parallel="1").tensor_parallel == 1
 
@@ -55,7 +67,8 @@ def test_overrides_replace_even_a_wrong_value(read):
         ("model: a/b\ndtype: half", "line 2: dtype must be one of auto, float16, bfloat16, float32, not 'half'"),
         ("model: a/b\nmax_context: 8k", "line 2: max_context must be a whole number (at least 2), not '8k'"),
         ("model: a/b\nmemory_fraction: 90", "line 2: memory_fraction must be a number (above 0 and at most 1)"),
-        ("model: a/b\nadapters:\n  sql: ./sql", "line 2: adapters are not supported in this release"),
+        ("model: a/b\nadapters:\n  a/b: ./sql", "line 2: an adapter's name must be 1 to 255 printable characters"),
+        ("model: a/b\nadapters:\n  sql:", "line 2: adapters must be a mapping of names, each to a non-empty string"),
         ("model: a/b\nray_address: local", "line 2: ray_address must be auto, or the HOST:PORT of the cluster's head"),
         ("model: [a, b]", "line 1: model must be a non-empty string"),
         ("model: a/b\n\tdtype: auto", "line 2: not valid YAML"),
@@ -126,7 +139,15 @@ def test_sampling_settings_as_clients_send_them():
         ({"max_token": 5}, "unknown sampling setting 'max_token'; did you mean 'max_tokens'?"),
         ({"self": 5}, "unknown sampling setting 'self'"),
         ({"n": 2}, "n other than 1 is not supported in this release"),
-        ({"lora_name": "sql"}, "lora_name is not supported in this release"),
+        ({"lora_name": 1}, "lora_name must be a string"),
+        ({"merged_adapters": "a"}, "merged_adapters must be a JSON object"),
+        ({"merged_adapters": {"ids": [], "weights": []}}, "merged_adapters: ids must be a list of 1 to 16"),
+        ({"merged_adapters": {"ids": ["a"]}}, "merged_adapters: weights is required"),
+        ({"merged_adapters": MERGE | {"weights": [1]}}, "weights must have a number for each of the 2 ids"),
+        ({"merged_adapters": MERGE | {"weights": [1, "nan"]}}, "weights must be a list, each item a number"),
+        ({"merged_adapters": MERGE | {"merge_strategy": "ties", "density": 0}}, "density must be above 0 for ties"),
+        ({"merged_adapters": MERGE | {"densty": 1}}, "unknown key 'densty'; did you mean 'density'?"),
+        ({"merged_adapters": MERGE, "lora_name": "a"}, "merged_adapters excludes a single adapter"),
     ],
 )
 def test_wrong_sampling_settings_are_explained(settings, message):

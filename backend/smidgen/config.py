@@ -2,17 +2,21 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_validator
 
 from smidgen.errors import ConfigError
 from smidgen.validation import Settings
 
 StoredFormat = Literal["gptq", "awq", "fp8", "compressed-tensors", "bitsandbytes"]
 LoadTimeScheme = Literal["int8", "int4", "nf4"]
+Text = Annotated[str, Field(min_length=1)]
+
+MAX_ADAPTER_NAME = 255
 
 
 class ModelConfig(Settings):
@@ -29,7 +33,13 @@ class ModelConfig(Settings):
     ray_address: str | None = Field(
         default=None, min_length=1, description="run the ranks on this Ray cluster: auto, or its head's HOST:PORT"
     )
-    adapters: dict[str, str] = Field(default={}, description="LoRA adapters, as name: hub id or folder")
+    adapters: dict[str, Text] = Field(default={}, description="LoRA adapters, as name: folder or hub id[@revision]")
+    adapter_sources: tuple[Text, ...] = Field(
+        default=(), description="folders and hub owners from which a request may load an adapter"
+    )
+    adapter_api: bool = Field(default=False, description="let the V2 repository calls load and unload adapters")
+    adapter_cache_mib: float = Field(default=4096, gt=0, le=2**30, description="host memory for adapters, in MiB")
+    adapter_disk_mib: int = Field(default=16384, ge=1, description="disk for adapters loaded at run time, in MiB")
     adapter_slots: int = Field(default=8, ge=1, le=256, description="how many different adapters can run at once")
     max_adapter_rank: int = Field(default=64, ge=1, le=512, description="the highest rank of an adapter")
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
@@ -73,16 +83,28 @@ class ModelConfig(Settings):
             raise ConfigError(f"ray_address must be auto, or the HOST:PORT of the cluster's head, not {value!r}")
         return value
 
-    @model_validator(mode="after")
-    def _refuse_unsupported(self) -> Self:
-        if self.adapters:
-            raise ConfigError("adapters are not supported in this release")
-        return self
+    @field_validator("adapters", mode="before")
+    @classmethod
+    def _accept_adapter_paths(cls, value: Any) -> Any:
+        return {name: cls._accept_path(source) for name, source in value.items()} if isinstance(value, dict) else value
+
+    @field_validator("adapters")
+    @classmethod
+    def _check_adapter_names(cls, value: dict[str, str]) -> dict[str, str]:
+        for name in value:
+            check_adapter_name(name)
+        return value
+
+    @field_validator("adapter_sources", mode="before")
+    @classmethod
+    def _accept_source_paths(cls, value: Any) -> Any:
+        sources = [value] if isinstance(value, str | os.PathLike) else value
+        return list(map(cls._accept_path, sources)) if isinstance(sources, list | tuple) else value
 
     @property
     def uses_adapters(self) -> bool:
         """Otherwise no memory is set aside for them."""
-        return bool(self.adapters)
+        return bool(self.adapters or self.adapter_sources or self.adapter_api)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
@@ -97,12 +119,45 @@ class ModelConfig(Settings):
                 except ConfigError as error:
                     raise ConfigError(f"{path}, line {line}: {error}") from None
         if model := values.get("model"):
-            folder = path.parent / os.path.expanduser(model)
-            if is_written_as_path(model) or os.path.isdir(folder):
-                values["model"] = os.path.realpath(folder)
+            values["model"] = _beside(path, model, is_written_as_path(model))
         elif "model" not in overrides:
             raise ConfigError(f"{path}: model is required: a hub id, or a folder")
+        if adapters := values.get("adapters"):
+            values["adapters"] = {
+                name: _beside(path, source, is_written_as_path(source.partition("@")[0]))
+                for name, source in adapters.items()
+            }
+        if sources := cls(model="any", adapter_sources=values.get("adapter_sources")).adapter_sources:
+            check_owners(sources, path.parent)
+            values["adapter_sources"] = [each if is_hub_owner(each) else _beside(path, each, True) for each in sources]
         return cls(**values | overrides)
+
+
+def _beside(file: Path, source: str, is_folder: bool) -> str:
+    """A folder is relative to the file that names it. A hub id stays as it is."""
+    folder = file.parent / os.path.expanduser(source)
+    return os.path.realpath(folder) if is_folder or os.path.isdir(folder) else source
+
+
+def check_adapter_name(name: str) -> None:
+    """It must do as a model's name, in a URL."""
+    if not (isinstance(name, str) and 0 < len(name) <= MAX_ADAPTER_NAME and name.isprintable() and "/" not in name):
+        raise ConfigError(
+            f"an adapter's name must be 1 to {MAX_ADAPTER_NAME} printable characters with no slash, not {name!r:.100}"
+        )
+
+
+def is_hub_owner(source: str) -> bool:
+    """By its form alone, or a folder that went missing would open the server to whoever has its name on the hub."""
+    return re.fullmatch(r"\w[\w.-]*", source, re.ASCII) is not None
+
+
+def check_owners(sources: Iterable[str], here: Path) -> None:
+    for source in filter(is_hub_owner, sources):
+        if os.path.isdir(here / source):
+            raise ConfigError(
+                f"adapter_sources: {source} means a hub owner, but {here / source} is a folder; write ./{source} for it"
+            )
 
 
 def check_degree(size: int, most: int, scarce: str) -> None:

@@ -1,7 +1,7 @@
 """How a request's tokens are chosen and when it stops, under vLLM's names and defaults."""
 
 import contextlib
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 from pydantic_core import from_json
@@ -10,6 +10,7 @@ from smidgen.errors import InvalidRequest
 from smidgen.validation import Settings
 
 MAX_LOGPROBS = 20
+MAX_MERGED = 16
 MAX_STOPS = 256  # each is searched for after every token, on the loop that all requests share
 
 # vLLM's settings that we lack, each with the value at which it changes nothing.
@@ -23,7 +24,6 @@ _UNSUPPORTED: dict[str, bool | int | None] = {
     "guided_decoding": None,
     "length_penalty": 1,
     "logits_processors": None,
-    "lora_name": None,
     "n": 1,
     "spaces_between_special_tokens": True,
     "structured_outputs": None,
@@ -36,6 +36,29 @@ def _is_neutral(value: Any, neutral: bool | int | None) -> bool:
     if neutral is None:
         return value in (None, "", [], {})
     return value in (None, neutral) or str(value).lower() in (str(neutral).lower(), str(float(neutral)))
+
+
+class MergedAdapters(Settings):
+    """A weighted merge of adapters, under LoRAX's names."""
+
+    error_type = InvalidRequest
+    key_kind = "key"
+
+    ids: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
+        min_length=1, max_length=MAX_MERGED, description="the adapters' names"
+    )
+    weights: tuple[float, ...] = Field(description="a number for each adapter")
+    merge_strategy: Literal["linear", "ties", "dare_linear", "dare_ties"] = "linear"
+    density: float = Field(default=1.0, ge=0, le=1)
+    majority_sign_method: Literal["total", "frequency"] = "total"
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if len(self.weights) != len(self.ids):
+            raise InvalidRequest(f"weights must have a number for each of the {len(self.ids)} ids")
+        if self.density == 0 and self.merge_strategy != "linear":
+            raise InvalidRequest(f"density must be above 0 for {self.merge_strategy}")
+        return self
 
 
 class SamplingParams(Settings):
@@ -63,6 +86,8 @@ class SamplingParams(Settings):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     cache_salt: str | None = Field(default=None, min_length=1)
+    lora_name: str | None = None
+    merged_adapters: MergedAdapters | None = None
 
     @classmethod
     def _normalize(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -71,6 +96,8 @@ class SamplingParams(Settings):
             if not _is_neutral(values.pop(key), neutral):
                 other_than = "" if neutral is None else f" other than {str(neutral).lower()}"
                 raise InvalidRequest(f"{key}{other_than} is not supported in this release")
+        if values.get("lora_name") == "":  # as clients that always send it mean none
+            values["lora_name"] = None
         kept = super()._normalize(values)
         if "max_tokens" in values:  # the one setting whose None is not its default
             kept["max_tokens"] = values["max_tokens"]
@@ -95,8 +122,19 @@ class SamplingParams(Settings):
                 return from_json(value)
         return value
 
+    @field_validator("merged_adapters", mode="before")
+    @classmethod
+    def _read_merge(cls, value: Any) -> Any:
+        value = cls._accept_json(value)
+        try:
+            return MergedAdapters(**{str(key): value[key] for key in value}) if isinstance(value, dict) else value
+        except InvalidRequest as error:
+            raise InvalidRequest(f"merged_adapters: {error}") from None
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        if self.lora_name and self.merged_adapters:
+            raise InvalidRequest(f"merged_adapters excludes a single adapter, and {self.lora_name!r:.100} is named too")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest(f"min_tokens must be at most max_tokens ({self.max_tokens}), not {self.min_tokens}")
         return self

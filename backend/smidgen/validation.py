@@ -24,10 +24,13 @@ def unknown_name(kind: str, name: str, known: Collection[str]) -> str:
 def _describe(schema: dict[str, Any]) -> str:
     if "anyOf" in schema:
         return " or ".join(_describe(option) for option in schema["anyOf"] if option.get("type") != "null")
+    if "$ref" in schema:  # nested settings, which explain their own mistakes
+        return "a JSON object"
     if "enum" in schema:
         return "one of " + ", ".join(schema["enum"])
     if schema["type"] == "array":
         length = f" of at most {schema['maxItems']}" if "maxItems" in schema else ""
+        length = length.replace("at most", f"{schema['minItems']} to") if "minItems" in schema else length
         return f"a list{length}, each item {_describe(schema['items'])}"
     if schema["type"] == "object":
         keys = schema.get("keys", "names")

@@ -157,7 +157,7 @@ def test_a_burst_of_calls_is_not_cancelled(stub):
         ("tiny", tensors(input_ids=[[1], [2]]), "INVALID_ARGUMENT", "input_ids must have the shape [n], not [2, 1]"),
         ("tiny", tensors(text_input="a", stream=True), "INVALID_ARGUMENT", "use ModelStreamInfer"),
         ("tiny", tensors(text_input="a", sampling_parameters="{"), "INVALID_ARGUMENT", "is not valid JSON"),
-        ("tiny", tensors(text_input="a", sampling_parameters={"lora_name": "x"}), "INVALID_ARGUMENT", "lora_name"),
+        ("tiny", tensors(text_input="a", sampling_parameters={"lora_name": "x"}), "INVALID_ARGUMENT", "adapter 'x'"),
         (
             "tiny",
             [InferInput("text_input", [2], "BYTES").set_data_from_numpy(np.array(["a", "b"], object))],
@@ -192,7 +192,8 @@ def test_malformed_tensors(stub, tensor, raw, message):
 
 
 def test_what_is_not_served_says_so(client):
-    for call in (client.get_model_repository_index, lambda: client.unload_model("tiny")):
-        with pytest.raises(InferenceServerException, match=r"UNIMPLEMENTED.* not supported in this release"):
-            call()
+    with pytest.raises(InferenceServerException, match=r"UNIMPLEMENTED.* not supported in this release"):
+        client.get_model_repository_index()
+    with pytest.raises(InferenceServerException, match=r"UNIMPLEMENTED.* set adapter_api"):
+        client.unload_model("tiny")
     assert client.is_model_ready("tiny")

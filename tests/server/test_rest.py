@@ -120,7 +120,7 @@ def test_a_client_that_leaves_frees_its_request(server, wait_until_running, rout
         ("tiny/infer", {"inputs": [TEXT | {"data": []}]}, 400, "has the shape [1] but 0 elements"),
         ("tiny/infer", {"inputs": [TEXT | {"data": [1]}]}, 400, "text_input must be a string"),
         ("tiny/config", {}, 501, "not supported in this release"),
-        ("../repository/models/tiny/unload", {}, 501, "not supported in this release"),
+        ("../repository/models/tiny/unload", {}, 501, "set adapter_api"),
         ("../../v1/chat/completions", {}, 501, "the OpenAI API is not supported in this release"),
     ],
 )

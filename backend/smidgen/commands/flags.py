@@ -1,9 +1,11 @@
 """Every config key as a flag. ModelConfig checks the values, so a flag and a file give the same errors."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
-from smidgen.config import ModelConfig
+from smidgen.config import ModelConfig, check_owners
+from smidgen.errors import ConfigError
 
 _KEYS = [key for key in ModelConfig.model_fields if key != "model"]
 
@@ -20,6 +22,8 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
         options: dict[str, Any] = {"metavar": "VALUE", "help": f"{field.description} [{ModelConfig.allowed(key)}]"}
         if key == "adapters":
             options.update(action="append", metavar="NAME=SOURCE")
+        elif key == "adapter_sources":
+            options.update(action="append", metavar="FOLDER_OR_OWNER")
         elif field.annotation is bool:
             options.update(nargs="?", const=True)
         group.add_argument(*spellings(key), **options)
@@ -31,5 +35,9 @@ def config_overrides(args: argparse.Namespace) -> dict[str, Any]:
     """The config keys that were given as flags."""
     given = {key: value for key in _KEYS if (value := getattr(args, key)) is not None}
     if "adapters" in given:
-        given["adapters"] = dict(adapter.partition("=")[::2] for adapter in given["adapters"])
+        pairs = [adapter.partition("=")[::2] for adapter in given["adapters"]]
+        given["adapters"] = dict(pairs)
+        if len(given["adapters"]) < len(pairs):
+            raise ConfigError("--adapters gives one name twice")
+    check_owners(given.get("adapter_sources", ()), Path())
     return given

@@ -40,7 +40,7 @@ def model_folder(config: ModelConfig) -> Path:
     except SmidgenError:
         raise
     except Exception as error:  # the hub client also lets its HTTP library's errors through
-        raise CheckpointError(_explain(error, config)) from None
+        raise CheckpointError(explain(error, config.model, config.revision)) from None
 
 
 def _download(repo: str, revision: str | None) -> Path:
@@ -72,8 +72,7 @@ def _download(repo: str, revision: str | None) -> Path:
     return folder
 
 
-def _explain(error: Exception, config: ModelConfig) -> str:
-    repo = config.model
+def explain(error: Exception, repo: str, revision: str | None, needed_by: str = "a model") -> str:
     match error:
         case errors.HFValidationError():
             return f"{repo!r} is neither a folder nor a hub id, which has the form owner/name"
@@ -82,15 +81,15 @@ def _explain(error: Exception, config: ModelConfig) -> str:
         case errors.RepositoryNotFoundError():
             return f"{repo} is neither a folder nor a model on the hub. If it is private, {_LOG_IN}"
         case errors.RevisionNotFoundError():
-            return f"{repo} has no revision {config.revision or 'main'!r}: name one of its branches, tags or commits"
+            return f"{repo} has no revision {revision or 'main'!r}: name one of its branches, tags or commits"
         case errors.LocalEntryNotFoundError():
             cause = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else _first_line(error.__cause__ or error)
             return (
-                f"{repo} at {config.revision or 'main'} is not wholly in the cache ({constants.HF_HUB_CACHE}), "
+                f"{repo} at {revision or 'main'} is not wholly in the cache ({constants.HF_HUB_CACHE}), "
                 f"and cannot be downloaded: {cause}"
             )
         case errors.EntryNotFoundError():
-            return f"{repo} lacks a file that a model needs: {' '.join(str(error).split())}"
+            return f"{repo} lacks a file that {needed_by} needs: {' '.join(str(error).split())}"
     return f"cannot download {repo}: {_first_line(error)}"
 
 

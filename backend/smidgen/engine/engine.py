@@ -14,13 +14,28 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 from smidgen.config import ModelConfig
+from smidgen.engine.adapters.background import Job
+from smidgen.engine.adapters.registry import Registry, unknown_adapter
 from smidgen.engine.answer import Answer
 from smidgen.engine.download import model_folder
 from smidgen.engine.streams import Stream, Streams
 from smidgen.engine.tokenizer import Tokenizer
 from smidgen.engine.workers import Workers
-from smidgen.errors import InvalidRequest, NotReady, SmidgenError
-from smidgen.messages import Abort, AskStats, FromWorker, Log, Outputs, Progress, Ready, Stats, Submit, ToWorker
+from smidgen.errors import ConfigError, InvalidRequest, NotReady, SmidgenError
+from smidgen.messages import (
+    Abort,
+    AdapterLoaded,
+    AdapterUse,
+    AskStats,
+    FromWorker,
+    Log,
+    Outputs,
+    Progress,
+    Ready,
+    Stats,
+    Submit,
+    ToWorker,
+)
 from smidgen.request import Delta, Request
 from smidgen.sampling import SamplingParams
 
@@ -46,6 +61,7 @@ class Engine:
         self.failure: SmidgenError | None = None  # why it does not serve and never will again
         self._info: Ready | None = None
         self._workers = Workers(self._on_message, self._end)
+        self._adapters: Registry | None = None
         self._loaded: Future[Ready] = Future()
         self._stats_waiters: collections.deque[Future[Stats]] = collections.deque()
         self._streams = Streams(abort=lambda request_id: self._send(Abort(request_id)))
@@ -72,6 +88,8 @@ class Engine:
         """Fail open requests and stop the workers. Also interrupts a start() on another thread."""
         self._end(NotReady("the engine was closed"))
         self._workers.stop(at_once=self._info is None)
+        if self._adapters:
+            self._adapters.join()
 
     def __enter__(self) -> Self:
         return self.start()
@@ -106,6 +124,28 @@ class Engine:
             self._send(AskStats())
         return waiter.result(timeout)
 
+    @property
+    def adapter_names(self) -> Collection[str]:
+        """Those of the config and of load_adapter(), but not those that requests found in adapter_sources."""
+        return self._adapters.names if self._adapters and self._info else self.config.adapters.keys()
+
+    @property
+    def adapters(self) -> Registry:
+        """For the server, which must not block."""
+        self.check_ready()
+        if self._adapters is None:
+            raise ConfigError("no memory was set aside for adapters: set adapters, adapter_sources or adapter_api")
+        return self._adapters
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Add or replace an adapter, from any folder or hub id. Blocks until checked; a bad one changes nothing."""
+        self.adapters.load(name, os.path.abspath(source) if isinstance(source, os.PathLike) else source).wait()
+
+    def unload_adapter(self, name: str) -> None:
+        """Open requests finish on it."""
+        if not self.adapters.unload(name).wait():
+            raise unknown_adapter(name, self.adapter_names)
+
     async def prepare(self, request: Request) -> Request:
         """A copy of the request with its `prompt_ids`, checked against the model."""
         self.check_ready()
@@ -132,12 +172,15 @@ class Engine:
         if not sampling.ignore_eos:
             stop_ids |= {token_id for token_id in self.tokenizer.eos_ids if 0 <= token_id < self.info.vocab_size}
         request_id = next(self._request_ids)
-        stream = Stream(Answer(self.tokenizer, sampling, len(ids)))
-        with self._failure_lock:
-            self.check_ready()
-            self._streams.add(request_id, stream)
+        lease = self._lease_adapter(sampling)
+        release = lease.end if lease else lambda: None
         try:
-            self._send(Submit(request_id, ids, sampling, self._max_tokens(len(ids), sampling), stop_ids))
+            adapter = await lease.answered() if lease else None
+            stream = Stream(Answer(self.tokenizer, sampling, len(ids)), on_over=release)
+            with self._failure_lock:
+                self.check_ready()
+                self._streams.add(request_id, stream)
+            self._send(Submit(request_id, ids, sampling, self._max_tokens(len(ids), sampling), stop_ids, adapter))
             finished = False
             while not finished:
                 delta = await stream.next_delta()
@@ -145,6 +188,7 @@ class Engine:
                 yield delta
         finally:
             self._streams.abort(request_id)
+            release()
 
     def generate(self, prompt: str | list[int] | Request, **sampling: Any) -> Delta:
         """The whole answer. Blocks; `sampling` takes the fields of SamplingParams."""
@@ -164,6 +208,14 @@ class Engine:
                 return thread.submit(loop.run_until_complete, task).result()
             finally:
                 loop.call_soon_threadsafe(task.cancel)  # for Ctrl-C
+
+    def _lease_adapter(self, sampling: SamplingParams) -> Job[AdapterUse] | None:
+        name = sampling.merged_adapters.ids[0] if sampling.merged_adapters else sampling.lora_name
+        if name is None:
+            return None
+        if self._adapters is None:
+            raise unknown_adapter(name, ())
+        return self._adapters.lease(sampling)
 
     def _encode_long(self, text: str) -> list[int]:
         """Tokenizing takes over 100 bytes a character, so a prompt far beyond the context is refused by its start."""
@@ -200,13 +252,21 @@ class Engine:
                 raise InvalidRequest(f"{field} has the token id {token_id}; this model's ids are 0 to {size - 1}")
 
     def _load(self) -> None:
+        with self._failure_lock:
+            if self.config.uses_adapters and self.failure is None:
+                self._adapters = Registry(self.config, self._send)
+        if self._adapters:
+            self._adapters.fetch_configured()
         folder = model_folder(self.config)
         try:
             self._workers.start(self.config, folder, self.models_on_device)
         except SmidgenError as error:
             raise copy.copy(self.failure or error) from None  # close() may be what ended it
         self.tokenizer = Tokenizer(folder)
-        self._info = self._loaded.result()
+        info = self._loaded.result()
+        if self._adapters:
+            self._adapters.check_configured()
+        self._info = info
 
     def _send(self, message: ToWorker) -> None:
         self._workers.send(message)
@@ -215,6 +275,8 @@ class Engine:
         match message:
             case Outputs():
                 self._streams.deliver(message)
+            case AdapterLoaded() if self._adapters:
+                self._adapters.on_loaded(message)
             case Log(level, text):
                 log.log(level, "%s", text)
             case Progress(phase, done, total):
@@ -236,6 +298,8 @@ class Engine:
                 return
             self.failure = cause
         self._streams.fail_all(cause)
+        if self._adapters:
+            self._adapters.stop(cause)
         waiters: list[Future[Any]] = [self._loaded, *self._stats_waiters]
         for waiter in waiters:
             if not waiter.done():

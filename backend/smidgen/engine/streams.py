@@ -13,8 +13,9 @@ from smidgen.request import Delta
 class Stream:
     """One open request. Only its own event loop touches it."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Answer, on_over: Callable[[], None]) -> None:
         self.answer = answer
+        self.on_over = on_over  # once the worker is done with it, however slowly its answer is read
         self.loop = asyncio.get_running_loop()
         self.news = asyncio.Event()
         self.error: SmidgenError | None = None
@@ -44,8 +45,9 @@ class Streams:
         self._open[request_id] = stream
 
     def abort(self, request_id: int) -> None:
-        if self._open.pop(request_id, None):
+        if stream := self._open.pop(request_id, None):
             self._abort(request_id)
+            stream.on_over()
 
     def deliver(self, outputs: Outputs) -> None:
         """From any thread. Wakes each loop once, however many requests it has."""
@@ -79,11 +81,11 @@ class Streams:
                 answer.delta.prompt_logprobs = outputs.prompt_logprobs[request_id]
             answer.add(token_id, outputs.finished.get(request_id))
             if request_id in outputs.finished:
-                del self._open[request_id]
+                self._open.pop(request_id).on_over()
             elif answer.finished:  # by a stop string, which the worker knows nothing of
                 self.abort(request_id)
             stream.news.set()
         for request_id, cause in outputs.failed.items():
             if (stream := self._open.get(request_id)) and stream.loop is loop:
-                del self._open[request_id]
+                self._open.pop(request_id).on_over()
                 stream.fail(EngineError(cause))

@@ -13,7 +13,7 @@ from smidgen.engine.cluster.client import InCluster
 from smidgen.engine.placement import OnThisMachine, Placement, Started
 from smidgen.engine.worker_link import WorkerLink
 from smidgen.errors import NotReady, SmidgenError
-from smidgen.messages import FromWorker, Load, Log, Place, Posted, Progress, Ready, ToWorker
+from smidgen.messages import AdapterLoaded, FromWorker, Load, LoadAdapter, Log, Place, Posted, Progress, Ready, ToWorker
 from smidgen.model_files import read_json
 
 
@@ -28,6 +28,7 @@ class Workers:
         self._is_named = False  # a lone worker on this machine needs no name
         self._ready: dict[int, Ready] = {}
         self._said_by: dict[Log | Progress, set[int]] = collections.defaultdict(set)  # what not all have said yet
+        self._adapter_answers: dict[int, list[AdapterLoaded]] = collections.defaultdict(list)
         self._is_over = False
         self._cause: SmidgenError | None = None
         self._lock = threading.Lock()
@@ -57,7 +58,8 @@ class Workers:
             link.send(load)
 
     def send(self, message: ToWorker) -> None:
-        self._links[0].send(message)
+        for link in self._links if isinstance(message, LoadAdapter) else self._links[:1]:
+            link.send(message)
 
     def stop(self, at_once: bool) -> None:
         """Return when the processes are gone."""
@@ -86,6 +88,14 @@ class Workers:
                     merged = self._merge(rank, message)
                 for each in merged:
                     self._on_message(each)
+            case AdapterLoaded(adapter_id):
+                with self._lock:
+                    (answers := self._adapter_answers[adapter_id]).append(message)
+                    if len(answers) < len(self._links):
+                        return
+                    del self._adapter_answers[adapter_id]
+                error = next((answer.error for answer in answers if answer.error is not None), None)
+                self._on_message(AdapterLoaded(adapter_id, sum(answer.nbytes for answer in answers), error))
             case _:
                 self._on_message(message)
 

@@ -1,16 +1,30 @@
 """The server's models and their state, as both transports see them."""
 
+import logging
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
-from smidgen.errors import ConfigError, NotReady, SmidgenError
+from smidgen.errors import ConfigError, InvalidRequest, NotReady, SmidgenError
 from smidgen.request import Delta
 from smidgen.server import sdk
 from smidgen.server.predictor import Headers, Predictor
 from smidgen.server.status import NotFound
 from smidgen.server.v2 import MODEL_VERSION, Call
+
+log = logging.getLogger(__name__)
+
+
+class Target(NamedTuple):
+    """What a model name in a call means."""
+
+    predictor: Predictor
+    adapter: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.adapter or self.predictor.name
 
 
 class DataPlane(sdk.DataPlane):
@@ -26,29 +40,44 @@ class DataPlane(sdk.DataPlane):
         self.failures = dict(failures)  # the models that will not serve, and why
         self.draining = False
         self.open_requests = 0
+        for predictor in predictors:
+            for name in predictor.config.adapters:
+                if self.has_model(name) or len(self.models_with_adapter(name)) > 1:
+                    log.warning("%s's adapter %s shares its name, so only lora_name picks it", predictor.name, name)
 
-    def find(self, name: str, version: str) -> Predictor:
-        """The model, ready or not."""
-        if name not in self.predictors and name not in self.failures:
+    def has_model(self, name: str) -> bool:
+        return name in self.predictors or name in self.failures
+
+    def models_with_adapter(self, name: str) -> list[str]:
+        return [model for model, predictor in self.predictors.items() if name in predictor.engine.adapter_names]
+
+    def find(self, name: str, version: str) -> Target:
+        """The model of that name, or else the one with such an adapter, ready or not."""
+        models = [name] if self.has_model(name) else self.models_with_adapter(name)
+        if not models:
             known = ", ".join(self.predictors)
             raise NotFound(f"there is no model {name!r}; this server has {known}")
+        if len(models) > 1:
+            raise InvalidRequest(f"{name} is an adapter of {' and of '.join(models)}: call one of them, with lora_name")
+        [model] = models
         if version not in ("", MODEL_VERSION):
             raise NotFound(f"{name} has no version {version!r}; its only one is {MODEL_VERSION}")
-        if name in self.failures:
-            raise NotReady(f"{name} cannot be served: {self.failures[name]}")
-        return self.predictors[name]
+        if model in self.failures:
+            raise NotReady(f"{model} cannot be served: {self.failures[model]}")
+        return Target(self.predictors[model], None if name == model else name)
 
-    async def serving(self, name: str, version: str = "") -> Predictor:
+    async def serving(self, name: str, version: str = "") -> Target:
         """The model, if it takes requests now. Raises NotReady with the cause if not."""
-        predictor = self.find(name, version)
+        target = self.find(name, version)
+        predictor = target.predictor
         if self.draining:
             raise NotReady("the server is shutting down")
-        if name in self.loading:
+        if predictor.name in self.loading:
             raise NotReady(f"{name} is still loading")
         predictor.engine.check_ready()
         if not await predictor.healthy():
             raise NotReady(f"{name} reports that it is not healthy")
-        return predictor
+        return target
 
     async def respond(
         self, predictor: Predictor, call: Call, headers: Headers
@@ -81,7 +110,7 @@ class DataPlane(sdk.DataPlane):
         return {"name": "smidgen", "version": metadata.version("smidgen"), "extensions": ["generate"]}
 
     async def model_metadata(self, model_name: str, version: str = "") -> dict[str, Any]:
-        predictor = self.find(model_name, version)
+        predictor = self.find(model_name, version).predictor
         return {
             "name": model_name,
             "versions": [MODEL_VERSION],

@@ -11,6 +11,7 @@ import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from smidgen.errors import InvalidRequest, NotReady
+from smidgen.server import adapter_api
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.predictor import Headers
 from smidgen.server.status import MAX_REQUEST_BYTES, Unsupported, status_of
@@ -18,7 +19,7 @@ from smidgen.server.tensors import OUTPUTS, Input, pack, read_inputs
 from smidgen.server.v2 import MODEL_VERSION, Call, check_output_parameters
 
 _CONTENTS = {"BOOL": "bool_contents", "INT32": "int_contents", "INT64": "int64_contents", "BYTES": "bytes_contents"}
-_UNSUPPORTED = ("ModelConfig", "ModelStatistics", "RepositoryIndex", "RepositoryModelLoad", "RepositoryModelUnload")
+_UNSUPPORTED = ("ModelConfig", "ModelStatistics", "RepositoryIndex")
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port in silence
     "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
@@ -48,6 +49,8 @@ def grpc_server(dataplane: DataPlane) -> Any:
         "ModelReady": _unary(service.model_ready, pb.ModelReference),
         "ModelMetadata": _unary(service.model_metadata, pb.ModelReference),
         "ModelInfer": _unary(service.infer, pb.InferRequest),
+        "RepositoryModelLoad": _unary(service.load, pb.RepositoryRequest),
+        "RepositoryModelUnload": _unary(service.unload, pb.RepositoryRequest),
         "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(service.stream_infer),
     } | {name: _unary(_refusal(name), pb.Empty) for name in _UNSUPPORTED}
     handler = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", methods)
@@ -77,9 +80,19 @@ class _Service:
     async def model_metadata(self, message: Any, headers: Headers) -> Any:
         return pb.ModelMetadata(**await self._dataplane.model_metadata(message.name, message.version))
 
+    async def load(self, message: Any, headers: Headers) -> Any:
+        name = message.triton_name or message.kserve_name
+        await adapter_api.load(self._dataplane, name, _parameters(message))
+        return pb.RepositoryResponse(model_name=name, done=True)
+
+    async def unload(self, message: Any, headers: Headers) -> Any:
+        name = message.triton_name or message.kserve_name
+        await adapter_api.unload(self._dataplane, name, _parameters(message))
+        return pb.RepositoryResponse(model_name=name, done=True)
+
     async def infer(self, message: Any, headers: Headers) -> Any:
-        predictor = await self._dataplane.serving(message.model_name, message.model_version)
-        call = _read_call(message)
+        predictor, adapter = await self._dataplane.serving(message.model_name, message.model_version)
+        call = _read_call(message, adapter)
         call.refuse_stream("ModelStreamInfer")
         response = pb.InferResponse()
         _fill(response, message, await self._dataplane.respond_once(predictor, call, headers))
@@ -114,8 +127,8 @@ class _Service:
 
         try:
             message = _parse(pb.InferRequest, serialized)
-            predictor = await self._dataplane.serving(message.model_name, message.model_version)
-            call = _read_call(message)
+            predictor, adapter = await self._dataplane.serving(message.model_name, message.model_version)
+            call = _read_call(message, adapter)
             last: dict[str, list[Any]] = {}  # held until the answer has ended, since predict may go on after it
             async with aclosing(self._dataplane.respond(predictor, call, dict(headers))) as parts:
                 async for delta, outputs in parts:
@@ -167,7 +180,14 @@ def _headers(context: Any) -> Headers:
     return {key: value for key, value in context.invocation_metadata() if isinstance(value, str)}
 
 
-def _read_call(message: Any) -> Call:
+def _parameters(message: Any) -> dict[str, Any]:
+    return {
+        key: getattr(parameter, kind) if (kind := parameter.WhichOneof("value")) else None
+        for key, parameter in message.parameters.items()
+    }
+
+
+def _read_call(message: Any, adapter: str | None) -> Call:
     raw = message.raw_input_contents
     if raw and (len(raw) != len(message.inputs) or any(tensor.contents.ByteSize() for tensor in message.inputs)):
         raise InvalidRequest(
@@ -179,13 +199,10 @@ def _read_call(message: Any) -> Call:
         field = _CONTENTS.get(tensor.datatype)
         data = raw[index] if raw else list(getattr(tensor.contents, field)) if field else []
         inputs.append(Input(tensor.name, tensor.datatype, list(tensor.shape), data))
-    parameters = {
-        key: getattr(parameter, kind) if (kind := parameter.WhichOneof("value")) else None
-        for key, parameter in message.parameters.items()
-    }
     for output in message.outputs:
         check_output_parameters(output.name, output.parameters)
-    return Call(read_inputs(inputs), parameters, [output.name for output in message.outputs])
+    outputs = [output.name for output in message.outputs]
+    return Call(read_inputs(inputs), _parameters(message), outputs, adapter=adapter)
 
 
 def _fill(response: Any, request: Any, outputs: dict[str, list[Any]]) -> None:

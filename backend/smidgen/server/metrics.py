@@ -19,6 +19,7 @@ _METRICS = {  # by field of Stats
     "waiting": (GaugeMetricFamily, "smidgen_requests_waiting", "Requests that wait for room in the batch"),
     "pages_in_use": (GaugeMetricFamily, "smidgen_kv_pages_in_use", "KV cache pages that requests hold"),
     "total_pages": (GaugeMetricFamily, "smidgen_kv_pages", "KV cache pages in all"),
+    "adapter_slots_in_use": (GaugeMetricFamily, "smidgen_adapter_slots_in_use", "Adapter slots that requests hold"),
     "preemptions": (CounterMetricFamily, "smidgen_preemptions", "Times that a request had to give up its pages"),
     "prefix_hit_tokens": (CounterMetricFamily, "smidgen_prefix_hit_tokens", "Prompt tokens found in the prefix cache"),
 }

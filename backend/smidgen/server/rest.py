@@ -14,7 +14,8 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from smidgen.errors import InvalidRequest
-from smidgen.server.dataplane import DataPlane
+from smidgen.server import adapter_api
+from smidgen.server.dataplane import DataPlane, Target
 from smidgen.server.predictor import Predictor
 from smidgen.server.status import MAX_REQUEST_BYTES, TooLarge, Unsupported, status_of
 from smidgen.server.tensors import OUTPUTS, Input, read_inputs
@@ -24,7 +25,7 @@ Json = dict[str, Any]
 Handler = Callable[[Request, bytes], Awaitable[Json | AsyncGenerator[Json, None]]]
 
 _UNSUPPORTED = {
-    "/v2/repository/{rest:path}": "the model repository API",
+    "/v2/repository/{rest:path}": "the repository index",
     "/v2/models/{name}/config": "the model config API",
     "/v2/models/{name}/versions/{version}/config": "the model config API",
     "/v1/models/{name}:predict": "the V1 protocol",
@@ -44,11 +45,15 @@ def routes(dataplane: DataPlane) -> list[Route]:
         ("POST", "/generate", service.generate),
         ("POST", "/generate_stream", service.generate_stream),
     ]
-    return [
+    served = [
         Route(model + action, _Endpoint(handler), methods=[method])
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
         for method, action, handler in endpoints
-    ] + [Route(path, _Endpoint(_refusal(what)), methods=["GET", "POST"]) for path, what in _UNSUPPORTED.items()]
+    ]
+    for action, handler in (("load", service.load), ("unload", service.unload)):
+        served.append(Route(f"/v2/repository/models/{{name:path}}/{action}", _Endpoint(handler), methods=["POST"]))
+    refused = [Route(path, _Endpoint(_refusal(what)), methods=["GET", "POST"]) for path, what in _UNSUPPORTED.items()]
+    return served + refused
 
 
 class _Body(BaseModel):
@@ -93,8 +98,18 @@ class _Service:
     async def model_ready(self, request: Request, body: bytes) -> Json:
         return {"name": (await self._dataplane.serving(*_model(request))).name, "ready": True}
 
+    async def load(self, request: Request, body: bytes) -> Json:
+        name = request.path_params["name"]
+        await adapter_api.load(self._dataplane, name, _parse(_Body, body or b"{}").parameters or {})
+        return {"name": name, "load": True}
+
+    async def unload(self, request: Request, body: bytes) -> Json:
+        name = request.path_params["name"]
+        await adapter_api.unload(self._dataplane, name, _parse(_Body, body or b"{}").parameters or {})
+        return {"name": name, "unload": True}
+
     async def infer(self, request: Request, body: bytes) -> Json:
-        predictor = await self._dataplane.serving(*_model(request))
+        target = await self._dataplane.serving(*_model(request))
         if request.headers.get("inference-header-content-length", str(len(body))) != str(len(body)):
             raise InvalidRequest(
                 "binary tensors over REST are not supported in this release; send JSON (binary_data=False), or use gRPC"
@@ -103,14 +118,15 @@ class _Service:
         inputs = [Input(tensor.name, tensor.datatype, tensor.shape, _flat(tensor.data)) for tensor in parsed.inputs]
         for output in parsed.outputs or []:
             check_output_parameters(output.name, output.parameters or {})
-        call = Call(read_inputs(inputs), parsed.parameters or {}, [output.name for output in parsed.outputs or []])
+        wanted = [output.name for output in parsed.outputs or []]
+        call = Call(read_inputs(inputs), parsed.parameters or {}, wanted, adapter=target.adapter)
         call.refuse_stream("generate_stream")
-        outputs = await self._dataplane.respond_once(predictor, call, dict(request.headers))
+        outputs = await self._dataplane.respond_once(target.predictor, call, dict(request.headers))
         tensors = [
             {"name": name, "datatype": OUTPUTS[name].datatype, "shape": [len(values)], "data": values}
             for name, values in outputs.items()
         ]
-        return _envelope(predictor, parsed.id) | {"outputs": tensors}
+        return _envelope(target, parsed.id) | {"outputs": tensors}
 
     async def generate(self, request: Request, body: bytes) -> Json:
         predictor, call, envelope = await self._read_generate(request, body, stream_by_default=False)
@@ -130,10 +146,12 @@ class _Service:
     async def _read_generate(
         self, request: Request, body: bytes, stream_by_default: bool
     ) -> tuple[Predictor, Call, Json]:
-        predictor = await self._dataplane.serving(*_model(request))
+        target = await self._dataplane.serving(*_model(request))
         parsed = _parse(_GenerateBody, body)
-        call = Call(parsed.model_extra, parsed.parameters or {}, parsed.outputs or [], stream_by_default)
-        return predictor, call, _envelope(predictor, parsed.id)
+        call = Call(
+            parsed.model_extra, parsed.parameters or {}, parsed.outputs or [], stream_by_default, target.adapter
+        )
+        return target.predictor, call, _envelope(target, parsed.id)
 
 
 class _Endpoint:
@@ -230,8 +248,8 @@ def _flat(data: list[Any]) -> list[Any]:
     return data
 
 
-def _envelope(predictor: Predictor, request_id: str | None) -> Json:
-    return {"id": request_id or uuid.uuid4().hex, "model_name": predictor.name, "model_version": MODEL_VERSION}
+def _envelope(target: Target, request_id: str | None) -> Json:
+    return {"id": request_id or uuid.uuid4().hex, "model_name": target.name, "model_version": MODEL_VERSION}
 
 
 def _as_fields(outputs: dict[str, list[Any]]) -> Json:

@@ -33,7 +33,7 @@ def _is_same(first: Any, second: Any) -> bool:
     return first == second or (type(first) is not type(second) and str(first).lower() == str(second).lower())
 
 
-def _merge(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+def merge_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
     """Settings from two places. Neither may overrule the other in silence."""
     for key in first.keys() & second.keys():
         if not _is_same(first[key], second[key]):
@@ -63,9 +63,11 @@ class Call:
         parameters: Mapping[str, Any],
         outputs: Iterable[str],
         stream_by_default: bool = False,
+        adapter: str | None = None,
     ) -> None:
+        """`adapter` is the one that was named in place of the model."""
         # A setting may come as a tensor or as a parameter.
-        settings = _merge(inputs, parameters)
+        settings = merge_settings(inputs, parameters)
         given = {name: settings.pop(name, None) for name in INPUTS}
         settings.pop("binary_data_output", None)  # a preference, which tritonclient states by default
         for name in ("priority", "timeout"):  # tritonclient's arguments for Triton's own scheduler; 0 is unset
@@ -87,21 +89,25 @@ class Call:
         if (text is None) == (ids is None):
             raise InvalidRequest("a request needs either text_input or input_ids, and not both")
         check_prompt_types("text_input", text, "input_ids", ids)
-        self.request = Request(text, ids, self._sampling(given["sampling_parameters"], settings))
+        self.request = Request(text, ids, self._sampling(given["sampling_parameters"], settings, adapter))
 
         # The caller's own text, and not what preprocess makes of it.
         exclude = _flag("exclude_input_in_output", given["exclude_input_in_output"], default=self.stream)
         self._echo = "" if exclude or text is None else text
         self._cumulative_logprob = 0.0
 
-    def _sampling(self, as_json: Any, settings: dict[str, Any]) -> SamplingParams:
+    def _sampling(self, as_json: Any, settings: dict[str, Any], adapter: str | None) -> SamplingParams:
         if as_json is None or as_json == "":
             as_json = {}
         elif isinstance(as_json, str):
             as_json = json_object(as_json, "sampling_parameters")
         elif not isinstance(as_json, dict):
             raise InvalidRequest(f"sampling_parameters must be a JSON object, not {reprlib.repr(as_json)}")
-        settings = _merge(as_json, settings)
+        settings = merge_settings(as_json, settings)
+        if adapter:
+            if (other := settings.get("lora_name")) not in (None, "", adapter):
+                raise InvalidRequest(f"{adapter} is an adapter, so lora_name cannot be {reprlib.repr(other)}")
+            settings["lora_name"] = adapter
         if settings.get("logprobs") is None and _NEED_LOGPROBS.intersection(self._outputs):
             settings["logprobs"] = 0
         if settings.get("prompt_logprobs") is None and "prompt_logprobs" in self._outputs:
