@@ -82,7 +82,7 @@ class AdapterSettings(BaseModel):
 
     @model_validator(mode="after")
     def _check_patterns(self) -> "AdapterSettings":
-        wrapped = {"rank_pattern": self.rank_pattern, "alpha_pattern": self.alpha_pattern}
+        wrapped = {"rank_pattern": list(self.rank_pattern), "alpha_pattern": list(self.alpha_pattern)}
         patterns = [(key, _suffix(each)) for key, group in wrapped.items() for each in group]
         patterns += [("layers_pattern", regex) for regex in self._layer_regexes]
         whole = {"target_modules": self.target_modules, "exclude_modules": self.exclude_modules}
