@@ -9,7 +9,6 @@ import torch
 from smidgen.model.adapter_slots import AdapterSlots, Adapting
 from smidgen.ops.lora import most_tiles, tiles_of
 from smidgen.runner.transfer import Ints, staged
-from smidgen.step import NO_ADAPTER
 
 # tokens, positions and rows to hidden states
 Forward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Adapting | None], torch.Tensor]
@@ -60,6 +59,6 @@ class DecodeGraphs:
         return hidden[: len(tokens)]
 
     def _tiles_of(self, slots: list[int], size: int) -> np.ndarray:
-        """As many as any step of that size can need. The padding has no adapter."""
+        """As many as any step of that size can need. The padding is in none, and its results mean nothing."""
         count = most_tiles(size, self._slots.count if self._slots else 0)
-        return np.array(tiles_of(slots + [NO_ADAPTER] * (size - len(slots)), count), np.int32)
+        return np.array(tiles_of(slots, count), np.int32)
