@@ -95,15 +95,15 @@ class HostCache:
         what = f"the merge of {names}" if merge else f"the adapter {names}"
         async with self._turn:
             try:
-                # Only the workers know the true size. That of the files is near it.
-                await self._make_room(min(sum(snapshot.size for _, snapshot in parts), self._limit))
+                # Only the workers know the true size. Where it is larger than the file, the next load waits.
+                await self._make_room(min(max(snapshot.size for _, snapshot in parts), self._limit))
                 files = await self._threads.run(lambda: [snapshot.read(name) for name, snapshot in parts])
                 entry.is_sent = True
                 self._send(LoadAdapter(entry.use.adapter_id, files, merge))
                 del files
                 answer = await self._answers.get()
                 if answer.error is not None:
-                    raise CheckpointError(f"{what}: {answer.error}" if merge else answer.error)
+                    raise CheckpointError(answer.error)
                 if answer.nbytes > self._limit:
                     raise CheckpointError(too_large(what, answer.nbytes, self._limit))
                 self._evict_for(answer.nbytes)
