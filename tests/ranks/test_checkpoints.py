@@ -19,7 +19,8 @@ def expected_of(name):
 
 def processes_on(device_type, sizes):
     @pytest.fixture(scope="class", params=sizes)
-    def ranks(self, request, tmp_path_factory):
+    @classmethod
+    def ranks(cls, request, tmp_path_factory):
         if device_type == "cuda" and not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
         processes = Processes(tmp_path_factory.mktemp("ranks"), request.param, device_type)

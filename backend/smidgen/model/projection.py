@@ -89,8 +89,8 @@ class Projection:
         if last.gate and len(sources) == 1:  # gate and up are one module on disk
             sources = [sources[0].take_out(half) for half in torch.arange(modules[0].weight.shape[0]).chunk(2)]
         # Adapters come before the activation.
-        self._bare_parts = [(matmul.without_activation(), order) for matmul, order in self._parts]
-        return AdapterSite(ops, sources, last.gate, may_read_early=not isinstance(last.matrix, torch.Tensor))
+        self._bare_parts = [(matmul.before_lora(), order) for matmul, order in self._parts]
+        return AdapterSite(ops, sources, last.gate, may_read_early=last.is_chained)
 
     @property
     def nbytes(self) -> int:

@@ -49,11 +49,17 @@ class Matmul:
         """The gate that the kernel applies itself."""
         return getattr(self.matrix, "gate", None)
 
-    def without_activation(self) -> "Matmul":
-        """With a `gate`, the outputs then come in runs of 8 of gate and 8 of up."""
-        if not self.gate:
+    @property
+    def is_chained(self) -> bool:
+        """Whether it is one of our GPU kernels, which let the next start only once they have their own inputs."""
+        return hasattr(self.matrix, "before_lora")
+
+    def before_lora(self) -> "Matmul":
+        """With no activation. With a `gate`, the outputs then come in runs of 8 of gate and 8 of up."""
+        if not self.is_chained:
             return replace(self, activate=None)
-        return replace(self, matrix=replace(self.matrix, gate=None, outputs=-(-self.matrix.outputs // 8) * 16))
+        outputs = -(-self.matrix.outputs // 8) * 16 if self.gate else self.matrix.outputs
+        return Matmul(self.kernel, replace(self.matrix, gate=None, outputs=outputs, before_lora=True), None)
 
     def __call__(self, x: torch.Tensor, *arguments: Any) -> torch.Tensor:
         y = self.kernel(x, self.matrix, *arguments)

@@ -18,6 +18,7 @@ class PackedMatrix:
     # Whether each block's sum is moved to float32. Hopper's tensor cores add FP8 products with about the precision of
     # bfloat16, which is not enough for float16.
     by_block: bool
+    before_lora: bool = False  # the next kernel needs only x, and may run beside this one
 
     @property
     def blocked(self) -> bool:

@@ -21,7 +21,7 @@ def _prefetch_to_l2(lines: tl.tensor) -> None:
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "before_lora"])
 def _fp8_matmul(
     X: tl.tensor,
     W: tl.tensor,
@@ -38,6 +38,7 @@ def _fp8_matmul(
     padded_outputs: tl.tensor,
     linear: tl.tensor,
     cubic: tl.tensor,
+    before_lora: tl.tensor,
     BLOCKED: tl.constexpr,
     BY_BLOCK: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -57,6 +58,8 @@ def _fp8_matmul(
         ahead = first_step * DEPTH + 64 * tl.arange(0, PREFETCHED_BYTES // 64)[None, :]
         _prefetch_to_l2(CODES + n * inputs + tl.minimum(ahead, inputs - 1))
         gdc_wait()
+        if before_lora:
+            gdc_launch_dependents()
     if not BLOCKED:
         w_scales, x_scales = tl.load(W_SCALES + n), tl.load(X_SCALES + m, m < padded_rows, 0.0)
 
@@ -91,9 +94,9 @@ def multiply_with(x: Rounded, matrix: PackedMatrix, gpu: Gpu, tile: Tile, split:
     ]
     _fp8_matmul[tiles, split](
         *operands, matrix.codes, x.scales, matrix.scales, y, *room_for_parts(y, tile, tiles, split),
-        rows, x.scales.shape[1], inputs, width, len(matrix.codes), *GATES[matrix.gate], matrix.blocked,
-        matrix.by_block, tile.rows, tile.outputs, tile.depth, tile.stages, tile.max_split, gpu.is_hopper,
-        num_warps=tile.warps, **gpu.chaining,
+        rows, x.scales.shape[1], inputs, width, len(matrix.codes), *GATES[matrix.gate], int(matrix.before_lora),
+        matrix.blocked, matrix.by_block, tile.rows, tile.outputs, tile.depth, tile.stages, tile.max_split,
+        gpu.is_hopper, num_warps=tile.warps, **gpu.chaining,
     )  # fmt: skip
     return y if width == matrix.outputs else y[:, : matrix.outputs].contiguous()
 

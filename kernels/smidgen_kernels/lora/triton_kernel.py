@@ -3,6 +3,8 @@
 Ranks and addresses are read from the slots' table, so one launch, and one CUDA graph, serves any mix of adapters.
 """
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -17,7 +19,14 @@ TOKENS, RANKS = tl.constexpr(layout.TILE_TOKENS), tl.constexpr(layout.ALIGNMENT)
 PARTS, ENTRY = tl.constexpr(layout.PARTS), tl.constexpr(layout.ENTRY)
 NO_GAINS = tl.constexpr(layout.NO_GAINS)
 DEPTH, OUTPUTS = tl.constexpr(256), tl.constexpr(128)
-MAX_SPLIT = tl.constexpr(16)  # of the inputs, on the way down
+MAX_SPLIT = tl.constexpr(4)  # of the inputs, on the way down
+FEW_TILES = 64  # up to here, the way down is split, and runs beside the matmul
+
+
+@functools.cache
+def _own_room(device: torch.device, size: int) -> torch.Tensor:
+    """Memory from torch's pool may be what the matmul has just let go of, and is still using."""
+    return torch.empty(size, dtype=torch.float32, device=device)
 
 
 @triton.jit
@@ -54,7 +63,7 @@ def _lora_down(
 ) -> None:
     if CHAINED:
         gdc_launch_dependents()
-        if waits_first:  # otherwise this overlaps the end of the matmul, which has already waited for x
+        if waits_first:  # otherwise this runs beside the matmul, which has already waited for x
             gdc_wait()
     part, piece, split = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     slot, token = _tile(TILES)
@@ -71,11 +80,11 @@ def _lora_down(
                 k = tl.multiple_of(start, DEPTH) + tl.arange(0, DEPTH)
                 x = tl.load(X + token * inputs + k[None, :], (token >= 0) & (k < inputs)[None, :], 0.0)
                 low = tl.dot(x, tl.load(rows + k[:, None], (k < inputs)[:, None], 0.0), low)
-        if CHAINED:
-            gdc_wait()
         tl.store(_low_rank(LOW, part, split, max_rank) + (piece * max_rank + first) * TOKENS, low, token >= 0)
-    if CHAINED:
-        gdc_wait()  # also with nothing to do: the next kernel waits for the matmul through this one
+    if CHAINED:  # noqa: SIM102 (the first test is made while compiling)
+        # The next kernel waits for the matmul through this one. The other programs leave, and make room.
+        if tl.program_id(0) + part + piece == 0:
+            gdc_wait()
 
 
 @triton.jit
@@ -91,15 +100,29 @@ def _weights(
 
 
 @triton.jit
+def _summed(low: tl.tensor, live: tl.tensor, split: tl.tensor, max_rank: tl.tensor) -> tl.tensor:
+    total = tl.zeros(low.shape, tl.float32)
+    for piece in tl.static_range(MAX_SPLIT):
+        total += tl.load(low + piece * (max_rank * TOKENS), live & (piece < split), 0.0)
+    return total
+
+
+@triton.jit
 def _adapted(
-    y: tl.tensor, weights: tl.tuple, low: tl.tensor, live: tl.tensor, split: tl.tensor, max_rank: tl.tensor
+    y: tl.tensor,
+    first: tl.tensor,
+    weights: tl.tuple,
+    low: tl.tensor,
+    live: tl.tensor,
+    split: tl.tensor,
+    max_rank: tl.tensor,
 ) -> tl.tensor:
+    """`first` is the sum of `low`'s first ranks, which the caller loads so that all its loads overlap."""
     rank, up, stride, is_stored, rows, gains = weights
-    piece, total = tl.arange(0, MAX_SPLIT)[:, None, None], y.to(tl.float32)
-    pieces, are_written = low[None, :, :] + piece * (max_rank * TOKENS), live[None, :, :] & (piece < split)
-    for first in tl.range(0, rank, RANKS, num_stages=1):
-        total = tl.dot(tl.sum(tl.load(pieces + first * TOKENS, are_written, 0.0), 0).to(rows.dtype), rows, total)
-        rows = tl.load(up + (first + RANKS) * stride, is_stored & (first + RANKS < rank), 0.0)
+    total = tl.dot(first.to(rows.dtype), rows, y.to(tl.float32))
+    for start in tl.range(RANKS, rank, RANKS, num_stages=1):
+        more = _summed(low + start * TOKENS, live, split, max_rank)
+        total = tl.dot(more.to(rows.dtype), tl.load(up + start * stride, is_stored, 0.0), total)
     return total + total * gains
 
 
@@ -130,8 +153,11 @@ def _lora_up(
         await_inputs(CHAINED)
         at, live = Y + token * y_width + n // 8 * 16 + n % 8, (token >= 0) & (n < first_width)
         gate, up = tl.load(at, live, 0.0), tl.load(at + 8, live, 0.0)
-        gate = _adapted(gate, of_gate, _low_rank(LOW, 0, split, max_rank), token >= 0, split, max_rank)
-        up = _adapted(up, of_up, _low_rank(LOW, 1, split, max_rank), token >= 0, split, max_rank)
+        gate_low, up_low = _low_rank(LOW, 0, split, max_rank), _low_rank(LOW, 1, split, max_rank)
+        gate_first = _summed(gate_low, (token >= 0) & (of_gate[0] > 0), split, max_rank)
+        up_first = _summed(up_low, (token >= 0) & (of_up[0] > 0), split, max_rank)
+        gate = _adapted(gate, gate_first, of_gate, gate_low, token >= 0, split, max_rank)
+        up = _adapted(up, up_first, of_up, up_low, token >= 0, split, max_rank)
         tl.store(GATED + token * first_width + n, open_gate(gate, up, linear, cubic), live)
     else:
         # Each part has blocks of its own.
@@ -148,17 +174,23 @@ def _lora_up(
         if weights[0] > 0:
             at, live = Y + token * y_width + start + n, (token >= 0) & (n < width)
             low = _low_rank(LOW, part, split, max_rank)
-            tl.store(at, _adapted(tl.load(at, live, 0.0), weights, low, token >= 0, split, max_rank), live)
+            y, first = tl.load(at, live, 0.0), _summed(low, token >= 0, split, max_rank)
+            tl.store(at, _adapted(y, first, weights, low, token >= 0, split, max_rank), live)
 
 
 def add_lora(x: torch.Tensor, y: torch.Tensor, site: Site, tiles: torch.Tensor, gpu: Gpu) -> torch.Tensor:
     count, widths, max_rank = len(tiles) // (1 + TOKENS.value), site.widths, layout.padded(site.max_rank)
     steps = ceil_div(site.inputs, DEPTH.value) if x.is_floating_point() else 1
-    split = max(1, min(MAX_SPLIT.value, steps, 2 * gpu.processors // count))
-    low = y.new_empty(count * PARTS.value * split * max_rank * TOKENS.value, dtype=torch.float32)
+    tile_size, is_few = PARTS.value * max_rank * TOKENS.value, count <= FEW_TILES
+    split = min(MAX_SPLIT.value, steps) if is_few else 1
+    low = (
+        _own_room(y.device, FEW_TILES * MAX_SPLIT.value * tile_size)
+        if is_few
+        else y.new_empty(count * tile_size, dtype=torch.float32)
+    )
     slots, capacity = (site.data, site.table, tiles, low), site.data.shape[1]
     _lora_down[count, len(widths), split](
-        x, *slots, site.inputs, capacity, max_rank, int(not site.may_read_early), **gpu.chaining
+        x, *slots, site.inputs, capacity, max_rank, int(not (is_few and site.may_read_early)), **gpu.chaining
     )
     gated = y.new_empty(len(y), widths[0]) if site.gate else None
     blocks = sum(ceil_div(width, OUTPUTS.value) for width in (widths[:1] if site.gate else widths))

@@ -40,6 +40,7 @@ class PackedMatrix:
     span: int  # the inputs that one group word serves
     coding: str
     gate: str | None  # the outputs were gate then up, and the kernel gives this function of gate, times up
+    before_lora: bool = False  # the next kernel needs only x, and may run beside this one
 
     @property
     def nbytes(self) -> int:

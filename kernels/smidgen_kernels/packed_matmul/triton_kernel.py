@@ -70,7 +70,7 @@ def _expert_rows(
     return found >> 48, (found >> 24 & 0xFFFFFF).to(tl.int32), (found & 0xFFFFFF).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["rows", "row_tiles", "steps", "experts"])
+@triton.jit(do_not_specialize=["rows", "row_tiles", "steps", "experts", "before_lora"])
 def _packed_matmul(
     X: tl.tensor,
     CODES: tl.tensor,
@@ -88,6 +88,7 @@ def _packed_matmul(
     experts: tl.tensor,
     linear: tl.tensor,
     cubic: tl.tensor,
+    before_lora: tl.tensor,
     BITS: tl.constexpr,
     SPAN: tl.constexpr,
     CODING: tl.constexpr,
@@ -126,6 +127,8 @@ def _packed_matmul(
             start = CODES + (first_output // 64 + index) * strip + first_step * STEP_WORDS
             _prefetch_to_l2(start, tl.minimum(2, end_step - first_step) * STEP_WORDS * 2)
         gdc_wait()
+        if before_lora:
+            gdc_launch_dependents()
 
     product = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in tl.range(first_step, end_step, num_stages=STAGES):
@@ -176,9 +179,9 @@ def packed_matmul_with(
         _packed_matmul[tiles, split](
             TensorDescriptor.from_tensor(x, [tile.rows, depth]) if tma else x, matrix.codes, matrix.groups, y, starts,
             *room_for_parts(y, tile, tiles, split), rows, row_tiles, inputs, y.shape[1], matrix.groups.shape[-1],
-            matrix.codes.shape[-3] * 64 // depth, experts, *GATES[matrix.gate], matrix.bits, matrix.span, matrix.coding,
-            tile.rows, tile.outputs, max(128, power_of_two(experts)), depth, stages, tile.max_split, tma,
-            tile.registers, maxnreg=tile.registers, **gpu.chaining,
+            matrix.codes.shape[-3] * 64 // depth, experts, *GATES[matrix.gate], int(matrix.before_lora),
+            matrix.bits, matrix.span, matrix.coding, tile.rows, tile.outputs, max(128, power_of_two(experts)), depth,
+            stages, tile.max_split, tma, tile.registers, maxnreg=tile.registers, **gpu.chaining,
         )  # fmt: skip
 
     return with_aligned_rows(x, matrix.outputs, launch)
