@@ -40,6 +40,14 @@ def test_one_ranks_share(capsys):
     assert 0.9 < report["weight_bytes"] / report["even_share_bytes"] < 1.15
 
 
+@pytest.mark.slow
+def test_adapters_beside_the_bare_base(capsys):
+    flags = "--shape tiny --lora-rank 4 --adapter-slots 2 --batch 2 --runs 1 --device cpu"
+    assert main(["bench", *flags.split()]) == 0
+    printed = capsys.readouterr().out
+    assert all(label in printed for label in ("bare base", "with adapters", "loaded but unused", "host cache"))
+
+
 def test_flags_for_random_weights_are_not_ignored_on_a_checkpoint(tiny_llama, capsys):
     assert main(["bench", str(tiny_llama), "--bits", "8"]) == 1
     assert "go with --shape" in capsys.readouterr().err

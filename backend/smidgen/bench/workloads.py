@@ -3,8 +3,9 @@
 import asyncio
 import random
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from statistics import mean, median
 
 from smidgen.engine import Engine
@@ -30,12 +31,18 @@ class _Timeline:
     parts: list[Delta] = field(default_factory=list)
 
 
-def _requests(engine: Engine, count: int, tokens: int, logprobs: int | None = None) -> list[Request]:
+def _requests(
+    engine: Engine, count: int, tokens: int, adapters: Sequence[str] = (), logprobs: int | None = None
+) -> list[Request]:
+    """They take the adapters in turn."""
     sampling = SamplingParams(
         max_tokens=tokens, temperature=TEMPERATURE, top_p=TOP_P, ignore_eos=True, logprobs=logprobs
     )
     vocabulary = range(engine.info.vocab_size)
-    return [Request(prompt_ids=random.choices(vocabulary, k=PROMPT_TOKENS), sampling=sampling) for _ in range(count)]
+    return [
+        Request(prompt_ids=random.choices(vocabulary, k=PROMPT_TOKENS), sampling=each)
+        for each in islice(cycle([sampling.replace(lora_name=name) for name in adapters] or [sampling]), count)
+    ]
 
 
 def _run(engine: Engine, requests: list[Request]) -> list[_Timeline]:
@@ -64,15 +71,16 @@ def check_gap(gap: float, model: Ready, batch: int) -> None:
         raise EngineError(f"at batch {batch}, decoding and scoring disagree by {gap:.2f} in log-probability")
 
 
-def check_answers(engine: Engine, batch: int) -> float:
+def check_answers(engine: Engine, batch: int, adapters: Sequence[str] = ()) -> float:
     """Tokens that were decoded in a batch must be as likely when their text is scored alone, in one pass."""
-    requests = _requests(engine, batch, 16, logprobs=0)
+    requests = _requests(engine, batch, 16, adapters, logprobs=0)
     timelines, gaps = _run(engine, requests), []
     for index in {0, batch // 2, batch - 1}:
         answer = Delta.join(timelines[index].parts)
         text = [*(requests[index].prompt_ids or []), *answer.token_ids]
-        scores = engine.generate(text, max_tokens=1, prompt_logprobs=0).prompt_logprobs[PROMPT_TOKENS - 1 :]
-        gaps.append(mean(abs(decoded - scored) for decoded, scored in zip(answer.logprobs, scores, strict=True)))
+        scored = engine.generate(text, max_tokens=1, prompt_logprobs=0, lora_name=requests[index].sampling.lora_name)
+        scores = scored.prompt_logprobs[PROMPT_TOKENS - 1 :]
+        gaps.append(mean(abs(decoded - score) for decoded, score in zip(answer.logprobs, scores, strict=True)))
         check_gap(gaps[-1], engine.info, batch)
     return max(gaps)
 
@@ -85,14 +93,20 @@ def _latencies(timelines: list[_Timeline]) -> dict[str, float]:
     }
 
 
-def decode(engine: Engine, batch: int) -> dict[str, float]:
+def decode(engine: Engine, batch: int, adapters: Sequence[str] = ()) -> dict[str, float]:
     """The rate from when every request has its first token."""
-    timelines = _run(engine, _requests(engine, batch, DECODE_TOKENS))
+    timelines = _run(engine, _requests(engine, batch, DECODE_TOKENS, adapters))
     start, end = (max(line.arrivals[index][0] for line in timelines) for index in (0, -1))
     rate = sum(tokens for line in timelines for when, tokens in line.arrivals if when > start) / (end - start)
     context_bytes = batch * (PROMPT_TOKENS + DECODE_TOKENS / 2) * engine.info.kv_bytes_per_token
     bytes_per_second = (engine.info.step_weight_bytes + context_bytes) * rate / batch
     return {"tokens_per_second": rate, **_latencies(timelines), "bytes_per_second": bytes_per_second}
+
+
+def first_token_ms(engine: Engine, adapters: Sequence[str]) -> float:
+    """The median, of requests that run one after another."""
+    timelines = [_run(engine, [request])[0] for request in _requests(engine, 20, 8, adapters)]
+    return _latencies(timelines)["first_token_ms"]
 
 
 def offline(engine: Engine, count: int) -> dict[str, float]:

@@ -47,6 +47,7 @@ def add_parser(subparsers: Any) -> None:
     weights.add_argument("--group-size", type=int, choices=(32, 64, 128, -1), help="default: 128")
     weights.add_argument("--act-order", action="store_true", default=None)
     weights.add_argument("--zero-points", action="store_true", default=None)
+    weights.add_argument("--lora-rank", type=positive_int, metavar="R", help="time random adapters beside the base")
     add_config_flags(parser)
     parser.set_defaults(run=run)
 
@@ -61,7 +62,10 @@ def run(args: argparse.Namespace) -> int:
     )
     if unused := sorted(scheme.keys() - takes - {"format"}):
         raise ConfigError(f"--{unused[0].replace('_', '-')} does not go with --format {args.format}")
-    workloads = args.batch != BATCHES or args.offline or args.server_start or args.transformers
+    extras = args.offline or args.server_start or args.transformers
+    workloads = args.batch != BATCHES or extras
+    if args.lora_rank and (args.model or args.kernels or args.first_rank_of or extras or args.adapters):
+        raise ConfigError("--lora-rank goes with --shape, and with no workload but --batch")
     if args.first_rank_of and (workloads or args.kernels or args.tensor_parallel):
         raise ConfigError("--first-rank-of goes with no other workload, and not with --tensor-parallel")
     if args.kernels and (
@@ -72,7 +76,12 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(report, indent=2))
     else:
-        show = _print_kernels if args.kernels else _print_first_rank if args.first_rank_of else _print_model
+        modes = [
+            (args.kernels, _print_kernels),
+            (args.first_rank_of, _print_first_rank),
+            (args.lora_rank, _print_adapters),
+        ]
+        show = next((each for is_chosen, each in modes if is_chosen), _print_model)
         show(Console(highlight=False, markup=False), report)
     return 0
 
@@ -84,6 +93,7 @@ def _time_kernels(args: argparse.Namespace, scheme: Scheme) -> dict[str, Any]:
 
 
 def _time_model(args: argparse.Namespace, scheme: Scheme) -> dict[str, Any]:
+    from smidgen.bench.adapters import measure_adapters
     from smidgen.bench.random_checkpoint import write_random_checkpoint
     from smidgen.bench.rank_share import time_first_rank
     from smidgen.bench.report import measure
@@ -93,6 +103,8 @@ def _time_model(args: argparse.Namespace, scheme: Scheme) -> dict[str, Any]:
         if args.shape:
             log.info("Writing random weights to %s", folder)
             write_random_checkpoint(Path(folder), SHAPES[args.shape], scheme)
+        if args.lora_rank:
+            return measure_adapters(config, Path(folder), SHAPES[args.shape], args.lora_rank, args.batch, args.runs)
         if args.first_rank_of:
             return time_first_rank(config, model_folder(config), args.first_rank_of, args.runs)
         return measure(config, args.batch, args.offline, args.runs, args.server_start, args.transformers)
@@ -108,6 +120,18 @@ def _print_kernels(console: Console, report: dict[str, Any]) -> None:
             f"speed against {name}", *(f"{times[name][m] / ours:.2f}" for m, ours in times["smidgen"].items())
         )
     console.print(table)
+
+
+def _print_adapters(console: Console, report: dict[str, Any]) -> None:
+    rates = report["tokens_per_second"]
+    table = Table("tokens/s", *(f"batch {batch}" for batch in rates["bare base"]))
+    for name, by_batch in rates.items():
+        table.add_row(name, *(f"{rate:,.1f} ({rate / rates['bare base'][n]:.1%})" for n, rate in by_batch.items()))
+    console.print(table)
+    console.print(
+        f"First token: {report['first_token_ms']:.1f} ms, and {report['first_token_from_host_cache_ms']:.1f} ms "
+        "with an adapter from the host cache."
+    )
 
 
 def _print_first_rank(console: Console, report: dict[str, Any]) -> None:
