@@ -3,16 +3,16 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from smidgen.messages import Submit
+from smidgen.messages import AdapterUse, Submit
 from smidgen.sampling import SamplingParams
 from smidgen.scheduler import Scheduler
-from smidgen.step import LAST_SAMPLED, PAGE_SIZE, SCRATCH_PAGE, StepResult
+from smidgen.step import LAST_SAMPLED, NO_ADAPTER, PAGE_SIZE, SCRATCH_PAGE, StepResult
 
 STOP = 0
 
 
-def next_token(context, is_long):
-    return hash((is_long, *context)) % 29
+def next_token(context, setting):
+    return hash((setting, *context)) % 29
 
 
 class Device:
@@ -20,12 +20,19 @@ class Device:
 
     def __init__(self):
         self.table, self.slots, self.last, self.is_long = {}, {}, {}, {}
+        self.adapter_slots, self.installed = {}, {NO_ADAPTER: -1}
 
     def slot(self, row, position):
         return self.table[row, position // PAGE_SIZE], position % PAGE_SIZE
 
+    def setting(self, row):
+        """All that a row's keys depend on, beside its tokens."""
+        return self.is_long[row], self.installed[self.adapter_slots[row]]
+
     def run(self, step):
         self.is_long |= {admission.row: admission.is_long for admission in step.admitted}
+        self.adapter_slots |= {admission.row: admission.adapter_slot for admission in step.admitted}
+        self.installed |= step.installed_adapters
         for at in range(0, len(step.new_pages), 3):
             row, index, page = step.new_pages[at : at + 3]
             assert page != SCRATCH_PAGE
@@ -37,13 +44,13 @@ class Device:
                 tokens[offset + index] = (start + index, row, self.last[row] if token == LAST_SAMPLED else token)
         contexts = {}
         for place, (position, row, token) in sorted(tokens.items(), key=lambda item: item[1]):
-            before = self.slots[self.slot(row, position - 1)] if position else (self.is_long[row],)
+            before = self.slots[self.slot(row, position - 1)] if position else (self.setting(row),)
             contexts[place] = self.slots[self.slot(row, position)] = (*before, token)
         sampled = []
         for run in step.sampled:
             row, context = step.rows[run], contexts[offsets[run] + step.counts[run] - 1]
             assert all(self.slots[self.slot(row, end)] == context[: end + 2] for end in range(len(context) - 1))
-            assert context[0] == self.is_long[row]
+            assert context[0] == self.setting(row)
             self.last[row] = next_token(context[1:], context[0])
             sampled.append(self.last[row])
         scores = [hash((*contexts[place], token)) for place, token in zip(step.scored, step.successors, strict=True)]
@@ -67,19 +74,27 @@ requests = st.tuples(
     st.integers(1, 70),
     st.booleans(),
     st.none() | st.integers(2, 60),
+    st.booleans(),
 )
-def test_every_request_gets_its_own_answer(traffic, pages, rows, step_tokens, prefix_cache, short_context):
-    def is_long(tokens):
-        return short_context is not None and len(tokens) > short_context
+def test_every_request_gets_its_own_answer(
+    traffic, pages, rows, step_tokens, prefix_cache, short_context, has_adapters
+):
+    def adapter_of(index):
+        """Three adapters share two slots. -1 is the base."""
+        return index % 4 - 1 if has_adapters else -1
 
-    scheduler, device = Scheduler(pages, rows, step_tokens, prefix_cache, short_context), Device()
+    def setting(index, tokens):
+        return short_context is not None and len(tokens) > short_context, adapter_of(index)
+
+    scheduler, device = Scheduler(pages, rows, step_tokens, prefix_cache, short_context, 2), Device()
     prompts = [[7] * shared + own for (shared, own), *_ in traffic]
     answers, scores, finished, in_flight = [[] for _ in traffic], {}, set(), None
     for turn in range(5000):
         for index, (_, max_tokens, scored, arrives, lasts) in enumerate(traffic):
             if turn == arrives:
                 sampling = SamplingParams(prompt_logprobs=0 if scored else None)
-                scheduler.submit(Submit(index, prompts[index], sampling, max_tokens, frozenset([STOP])))
+                adapter = None if adapter_of(index) < 0 else AdapterUse(adapter_of(index), str(adapter_of(index)))
+                scheduler.submit(Submit(index, prompts[index], sampling, max_tokens, frozenset([STOP]), adapter))
             if lasts is not None and turn == arrives + lasts:
                 scheduler.abort(index)
         step = scheduler.plan()
@@ -96,12 +111,12 @@ def test_every_request_gets_its_own_answer(traffic, pages, rows, step_tokens, pr
             break
 
     assert scheduler.is_idle
-    assert scheduler.stats().pages_in_use == 0
+    assert scheduler.stats().pages_in_use == scheduler.stats().adapter_slots_in_use == 0
     for index, (prompt, (_, max_tokens, scored, _, lasts)) in enumerate(zip(prompts, traffic, strict=True)):
         expected = []
         while len(expected) < max_tokens and STOP not in expected:
-            expected.append(next_token(prompt + expected, is_long(prompt + expected)))
+            expected.append(next_token(prompt + expected, setting(index, prompt + expected)))
         assert index in finished or lasts is not None
         assert answers[index] == (expected if index in finished else expected[: len(answers[index])])
         if scored and answers[index]:
-            assert scores[index] == [hash((is_long(prompt), *prompt[:end])) for end in range(2, len(prompt) + 1)]
+            assert scores[index] == [hash((setting(index, prompt), *prompt[:end])) for end in range(2, len(prompt) + 1)]
