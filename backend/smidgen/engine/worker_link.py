@@ -1,11 +1,13 @@
 """One worker as the engine sees it: a process, a socket, and a thread for each direction."""
 
 import contextlib
+import pickle
 import queue
 import socket
 import threading
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from types import SimpleNamespace
 from typing import Protocol
 
 from smidgen.errors import EngineError, SmidgenError
@@ -58,7 +60,7 @@ class WorkerLink:
     def _write(self) -> None:
         with contextlib.suppress(OSError):  # the reader reports why the worker is gone
             while (message := self._outbox.get()) is not None:
-                self._connection.send(message)
+                self._connection.send_bytes(_pickled(message))
 
     def _read(self) -> None:
         cause: SmidgenError | None = None
@@ -79,3 +81,10 @@ class WorkerLink:
         self._writer.join()
         self._connection.close()
         self._socket.close()
+
+
+def _pickled(message: ToWorker) -> bytes:
+    """pickle.dumps() would stop every other thread while it copied an adapter's weights. join() lets them run."""
+    pieces: list[bytes] = []
+    pickle.dump(message, SimpleNamespace(write=pieces.append))
+    return b"".join(pieces)
