@@ -72,8 +72,9 @@ class AdapterSlots:
 
     def prepare(self, adapter: Adapter, base_rows: BaseRows) -> Packed:
         """This rank's part, in host memory. It may run on any thread."""
+        loras = adapter.loras
         sites = [
-            [(lora := adapter.loras.get(part.name)) and _part(lora, part, base_rows) for part in site.parts]
+            [_part(loras[part.name], part, base_rows) if part.name in loras else None for part in site.parts]
             for site in self.sites
         ]
         packed = pack(sites, self._target.dtype, pinned=self._target.device.type == "cuda")

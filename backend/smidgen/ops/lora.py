@@ -1,6 +1,6 @@
 """Adding adapters to a projection, with the cases that test it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,8 +28,9 @@ def _cases(target: Target, shape: SiteShape) -> Iterator[tuple[Any, ...]]:
         gains = 1 + target.random(width).float() / 4 if has_gains else None
         return Part(down, target.random(width, rank).float() / rank**0.5, gains)
 
-    adapters = [[part(width, 5, False) for width in shape.widths], [part(width, 20, True) for width in shape.widths]]
-    packed = [pack([parts], target.dtype, pinned=False) for parts in (*adapters, [None, *adapters[0][1:]])]
+    plain, dora = ([part(width, *kind) for width in shape.widths] for kind in ((5, False), (20, True)))
+    adapters: list[Sequence[Part | None]] = [plain, dora, [None, *plain[1:]]]
+    packed = [pack([parts], target.dtype, pinned=False) for parts in adapters]
     data = torch.nn.utils.rnn.pad_sequence([each.data for each in packed], batch_first=True).to(target.device)
     site = Site(data, torch.cat([each.table for each in packed]).to(target.device), *shape[:2], 32, shape.gate)
     outputs = -(-shape.widths[0] // 8) * 16 if shape.gate else sum(shape.widths)

@@ -58,7 +58,7 @@ def room(inputs: int, outputs: int, rank: int, has_gains: bool = True) -> int:
 
 def pack(sites: Sequence[Sequence[Part | None]], dtype: torch.dtype, pinned: bool) -> Packed:
     parts = [(site, index, part) for site, each in enumerate(sites) for index, part in enumerate(each) if part]
-    sizes = [room(part.down.shape[1], *part.up.shape, part.gains is not None) for _, _, part in parts]
+    sizes = [room(down.shape[1], len(up), len(down), gains is not None) for _, _, (down, up, gains) in parts]
     data = torch.zeros(sum(sizes), dtype=dtype, pin_memory=pinned)
     table, start = torch.zeros(len(sites), PARTS, ENTRY, dtype=torch.int64, pin_memory=pinned), 0
     table[..., -1] = NO_GAINS

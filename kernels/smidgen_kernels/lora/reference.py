@@ -16,7 +16,7 @@ def add_lora(x: torch.Tensor, y: torch.Tensor, site: Site, tiles: torch.Tensor) 
     gate: Any = site.gate
     if gate:
         y = y.unflatten(1, (-1, 2, 8)).transpose(1, 2).flatten(2)[..., : site.widths[0]].flatten(1).float()
-    by_slot = defaultdict(list)
+    by_slot = defaultdict[int, list[int]](list)
     for slot, *tokens in tiles.view(-1, 1 + TILE_TOKENS).tolist():
         if slot != NO_SLOT:
             by_slot[slot] += (token for token in tokens if token != NO_TOKEN)
