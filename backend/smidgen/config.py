@@ -127,7 +127,7 @@ class ModelConfig(Settings):
                 name: _beside(path, source, is_written_as_path(source.partition("@")[0]))
                 for name, source in adapters.items()
             }
-        if sources := cls(model="any", adapter_sources=values.get("adapter_sources")).adapter_sources:
+        if sources := cls(model="any", adapter_sources=values.get("adapter_sources") or ()).adapter_sources:
             check_owners(sources, path.parent)
             values["adapter_sources"] = [each if is_hub_owner(each) else _beside(path, each, True) for each in sources]
         return cls(**values | overrides)

@@ -83,6 +83,14 @@ class LoadAdapter:
 
 
 @dataclass(frozen=True)
+class WeightsPiece:
+    """On the wire, a LoadAdapter's weights go ahead of it in these, so that other messages can pass between them."""
+
+    part: int
+    data: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
 class AdapterLoaded:
     adapter_id: int
     nbytes: int  # in this rank's host cache
@@ -186,5 +194,5 @@ class Failed:
     error: SmidgenError
 
 
-ToWorker = Load | Posted | Submit | Abort | AskStats | LoadAdapter | DropAdapter
+ToWorker = Load | Posted | Submit | Abort | AskStats | LoadAdapter | WeightsPiece | DropAdapter
 FromWorker = Posted | Progress | Log | Ready | Outputs | AdapterLoaded | Stats | Failed

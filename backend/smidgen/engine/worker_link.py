@@ -1,17 +1,19 @@
 """One worker as the engine sees it: a process, a socket, and a thread for each direction."""
 
+import collections
 import contextlib
-import pickle
 import queue
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from multiprocessing.connection import Connection
-from types import SimpleNamespace
 from typing import Protocol
 
 from smidgen.errors import EngineError, SmidgenError
-from smidgen.messages import Failed, FromWorker, ToWorker
+from smidgen.messages import Failed, FromWorker, LoadAdapter, ToWorker, WeightsPiece
+
+_PIECE_BYTES = 1 << 18
 
 
 class Process(Protocol):
@@ -58,9 +60,21 @@ class WorkerLink:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def _write(self) -> None:
+        adapters = collections.deque[Iterator[ToWorker]]()  # they go on whenever nothing else is waiting
         with contextlib.suppress(OSError):  # the reader reports why the worker is gone
-            while (message := self._outbox.get()) is not None:
-                self._connection.send_bytes(_pickled(message))
+            while True:
+                if adapters and self._outbox.empty():
+                    if piece := next(adapters[0], None):
+                        self._connection.send(piece)
+                    else:
+                        adapters.popleft()
+                elif (message := self._outbox.get()) is None:
+                    return
+                elif isinstance(message, LoadAdapter):
+                    adapters.append(_in_pieces(message))
+                    del message  # or its weights would stay until the next one
+                else:
+                    self._connection.send(message)
 
     def _read(self) -> None:
         cause: SmidgenError | None = None
@@ -83,8 +97,8 @@ class WorkerLink:
         self._socket.close()
 
 
-def _pickled(message: ToWorker) -> bytes:
-    """pickle.dumps() would stop every other thread while it copied an adapter's weights. join() lets them run."""
-    pieces: list[bytes] = []
-    pickle.dump(message, SimpleNamespace(write=pieces.append))
-    return b"".join(pieces)
+def _in_pieces(load: LoadAdapter) -> Iterator[ToWorker]:
+    for index, files in enumerate(load.parts):
+        for start in range(0, len(files.weights), _PIECE_BYTES):
+            yield WeightsPiece(index, files.weights[start : start + _PIECE_BYTES])
+    yield replace(load, parts=[replace(files, weights=b"") for files in load.parts])

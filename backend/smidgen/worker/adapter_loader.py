@@ -2,13 +2,23 @@
 
 import threading
 import traceback
+from collections import defaultdict
+from dataclasses import replace
 
 import torch
 
 from smidgen.errors import SmidgenError
-from smidgen.messages import AdapterLoaded
+from smidgen.messages import AdapterLoaded, LoadAdapter, WeightsPiece
 from smidgen.runner.adapters import Adapters
 from smidgen.worker.engine_link import EngineLink
+
+
+def _receive(engine: EngineLink) -> LoadAdapter:
+    pieces = defaultdict[int, list[bytes]](list)
+    while isinstance(message := engine.adapters_to_load.get(), WeightsPiece):
+        pieces[message.part].append(message.data)
+    parts = [replace(files, weights=b"".join(pieces[index])) for index, files in enumerate(message.parts)]
+    return replace(message, parts=parts)
 
 
 def start_loading_adapters(engine: EngineLink, adapters: Adapters, device: torch.device) -> None:
@@ -19,7 +29,7 @@ def start_loading_adapters(engine: EngineLink, adapters: Adapters, device: torch
             engine.send(load_next())
 
     def load_next() -> AdapterLoaded:
-        message = engine.adapters_to_load.get()
+        message = _receive(engine)
         try:
             return AdapterLoaded(message.adapter_id, adapters.load(message))
         except SmidgenError as error:

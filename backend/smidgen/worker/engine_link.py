@@ -8,14 +8,14 @@ from queue import SimpleQueue
 
 from smidgen.channels import Board
 from smidgen.errors import SmidgenError
-from smidgen.messages import Failed, FromWorker, LoadAdapter, Log, Posted, ToWorker
+from smidgen.messages import Failed, FromWorker, LoadAdapter, Log, Posted, ToWorker, WeightsPiece
 
 
 class EngineLink:
     def __init__(self, descriptor: int) -> None:
         self._connection, self._send_lock = Connection(descriptor), threading.Lock()
         self.inbox: SimpleQueue[ToWorker] = SimpleQueue()
-        self.adapters_to_load: SimpleQueue[LoadAdapter] = SimpleQueue()
+        self.adapters_to_load: SimpleQueue[WeightsPiece | LoadAdapter] = SimpleQueue()
         self.board = Board(self.send)
         threading.Thread(target=self._receive, daemon=True).start()
 
@@ -40,7 +40,7 @@ class EngineLink:
             while True:
                 if isinstance(message := self._connection.recv(), Posted):
                     self.board.receive(message)
-                elif isinstance(message, LoadAdapter):
+                elif isinstance(message, WeightsPiece | LoadAdapter):
                     self.adapters_to_load.put(message)
                 else:
                     self.inbox.put(message)
