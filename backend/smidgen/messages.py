@@ -99,7 +99,7 @@ class AdapterLoaded:
 
 @dataclass(frozen=True)
 class DropAdapter:
-    """To rank 0, once every request that names it has finished or was aborted. The next Step frees it on all ranks."""
+    """To rank 0, once every request that names it has finished or was aborted. It passes it on to the others."""
 
     adapter_id: int
 

@@ -38,8 +38,6 @@ class Step:
     new_pages: list[int] = field(default_factory=list)  # triples: row, index in the row, page
     admitted: list[Admission] = field(default_factory=list)
     installed_adapters: list[tuple[int, int]] = field(default_factory=list)  # a slot, and the id of its new adapter
-    dropped_adapters: list[int] = field(default_factory=list)  # ids that leave host memory
-    adapter_slot: int = NO_ADAPTER
 
 
 @dataclass

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from smidgen.errors import CheckpointError
+from smidgen.messages import DropAdapter
 from support.core import Core, prompt_of
 from support.models import COMMITTED, EXHAUSTIVE, LIMITS, edit_tensors, relative_error, tool_written_models
 from support.ranks import on_threads
@@ -87,3 +88,28 @@ def test_dora_is_refused_once_the_models_files_have_changed(tiny_llama, tmp_path
     edit_tensors(tmp_path / "model", {"lm_head.weight": torch.ones(256, 256)})
     with pytest.raises(CheckpointError, match=r"adapter dora: .* has changed since it was loaded"):
         core.load_adapter(folder)
+
+
+def test_a_dropped_adapter_leaves_host_memory_with_no_step(tiny_llama, tmp_path):
+    core = Core(tiny_llama, **SETTINGS)
+    use = core.load_adapter(write_everywhere(core, tmp_path / "lora", 4, False))
+    assert list(core.loop.runner.adapters.on_host) == [use.adapter_id]
+    core.loop.drop_adapter(DropAdapter(use.adapter_id))
+    assert core.loop.runner.adapters.on_host == {}
+
+
+@pytest.mark.parametrize(
+    ("targets", "extra", "cause"),
+    [
+        ("all-linear", {}, "target_modules names model.layers.0.self_attn.k_proj, but it has no tensors"),
+        (None, {"base_model.model.vision_tower.x": torch.ones(1)}, "vision_tower.x matches no module"),
+    ],
+)
+def test_none_is_served_in_part(tiny_llama, tmp_path, targets, extra, cause):
+    key = "base_model.model.model.layers.0.self_attn.q_proj.lora_{}.weight"
+    pair = {key.format("A"): torch.ones(2, 256), key.format("B"): torch.ones(256, 2)}
+    save_file(pair | extra, tmp_path / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": targets}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    with pytest.raises(CheckpointError, match=cause):
+        Core(tiny_llama, **SETTINGS).load_adapter(tmp_path)

@@ -153,6 +153,10 @@ def test_the_roots_of_a_multimodal_model(model, tmp_path, in_adapter, in_checkpo
         weights=safetensors.torch.save({prefix + key: tensor for key, tensor in tensors.items()}),
     )
     modules = {moved(name, in_checkpoint): shape for name, shape in modules.items()}
+    if in_checkpoint == ROOTS[0]:  # a text model, which may be quite another one
+        with pytest.raises(CheckpointError, match="matches no module"):
+            read_adapter(renamed, modules, embedding, 8)
+        return
     adapter = read_adapter(renamed, modules, moved(embedding, in_checkpoint), 8)
     expected = {moved(name, in_checkpoint): lora.up for name, lora in read(model, files).loras.items()}
     torch.testing.assert_close({name: lora.up for name, lora in adapter.loras.items()}, expected)

@@ -120,3 +120,12 @@ def test_every_request_gets_its_own_answer(
         assert answers[index] == (expected if index in finished else expected[: len(answers[index])])
         if scored and answers[index]:
             assert scores[index] == [hash((setting(index, prompt), *prompt[:end])) for end in range(2, len(prompt) + 1)]
+
+
+def test_only_the_bare_model_passes_a_request_that_waits_for_a_slot():
+    scheduler = Scheduler(20, 4, 64, True, None, adapter_slots=1)
+    for index, key in enumerate(["a", "b", "a", None]):
+        scheduler.submit(Submit(index, [index], SamplingParams(), 9, frozenset(), key and AdapterUse(ord(key), key)))
+    assert scheduler.plan().tokens == [0, 3]
+    scheduler.abort(0)
+    assert scheduler.plan().installed_adapters == [(0, ord("b"))]

@@ -29,8 +29,10 @@ _IMAGE_HALF = re.compile(r"base_model\.model\.(model\.)?(vision_tower|multi_moda
 def read_adapter(files: AdapterFiles, modules: Mapping[str, tuple[int, int]], embedding: str, max_rank: int) -> Adapter:
     """`modules` gives the (outputs, inputs) of each module that can be adapted, by its name in the checkpoint."""
     settings = parse_json(AdapterSettings, files.settings, f"adapter {files.name}: adapter_config.json")
-    reader = _Reader(files, settings, max_rank)
-    names = _names_in_adapter(modules, reader.unread)
+    reader, names = _Reader(files, settings, max_rank), {name: name for name in modules}
+    if embedding.startswith((_OLD_ROOT, _NEW_ROOT)):
+        reader.unread = {key: tensor for key, tensor in reader.unread.items() if not _IMAGE_HALF.match(key)}
+        names = _multimodal_names(modules, reader.unread)
     head = next((name for name in modules if name.endswith(_HEAD)), None)
     tables = [names[name] for name in (embedding, head) if name in names]
     for entry in settings.modules_to_save:
@@ -50,7 +52,7 @@ def read_adapter(files: AdapterFiles, modules: Mapping[str, tuple[int, int]], em
         raise reader.error("it has no LoRA tensors for this model")
 
     for name, module in names.items():
-        is_targeted = settings.targets(module)
+        is_targeted = settings.targets(module, is_table=module in tables)
         # To tie them, PEFT takes the head out of target_modules, and saves the embedding's pair for it, transposed.
         is_tied = name == head and settings.ensure_weight_tying and embedding in loras
         if name in loras and is_targeted is False and not is_tied:
@@ -60,7 +62,7 @@ def read_adapter(files: AdapterFiles, modules: Mapping[str, tuple[int, int]], em
     return Adapter(loras, copies)
 
 
-def _names_in_adapter(modules: Collection[str], keys: Collection[str]) -> dict[str, str]:
+def _multimodal_names(modules: Collection[str], keys: Collection[str]) -> dict[str, str]:
     """Each module's name in the model that the adapter was trained on, which its keys and patterns use."""
     names = {name: name.removeprefix(_OLD_ROOT).replace(_NEW_ROOT, "model.") for name in modules}
     if any(key.startswith(_PREFIX + _OLD_ROOT) for key in keys):
@@ -73,8 +75,7 @@ def _names_in_adapter(modules: Collection[str], keys: Collection[str]) -> dict[s
 class _Reader:
     def __init__(self, files: AdapterFiles, settings: AdapterSettings, max_rank: int) -> None:
         self._name, self._settings, self._max_rank = files.name, settings, max_rank
-        tensors = self._unpickle(files.weights) if files.is_pickle else self._load_safetensors(files.weights)
-        self.unread = {key: tensor for key, tensor in tensors.items() if not _IMAGE_HALF.match(key)}
+        self.unread = self._unpickle(files.weights) if files.is_pickle else self._load_safetensors(files.weights)
 
     def error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"adapter {self._name}: {problem}")

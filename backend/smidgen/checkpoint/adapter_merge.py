@@ -82,6 +82,8 @@ def _prune(matrices: torch.Tensor, merge: Merge, generator: torch.Generator) -> 
         return matrices
     if merge.method == "ties":
         flat = matrices.flatten(1)
+        if merge.density * flat.shape[1] < 1:
+            raise _refusal(f"density {merge.density} keeps none of a matrix's {flat.shape[1]} values")
         largest = flat.abs().topk(int(merge.density * flat.shape[1]), sorted=False).indices
         return torch.zeros_like(flat).scatter_(1, largest, flat.gather(1, largest)).view_as(matrices)
     return matrices * (torch.rand(matrices.shape, generator=generator) < merge.density) / merge.density

@@ -103,10 +103,12 @@ class AdapterSettings(BaseModel):
     def saves_whole(self, module: str) -> bool:
         return module.endswith(tuple(self.modules_to_save))
 
-    def targets(self, module: str) -> bool | None:
+    def targets(self, module: str, is_table: bool) -> bool | None:
         """Whether PEFT adapts the module. None if that is left to the model: PEFT itself always saves the names."""
-        if self.target_modules is None or self.target_modules == "all-linear":
+        if self.target_modules is None:
             return None
+        if self.target_modules == "all-linear":  # which leaves out the embedding and the head
+            return not is_table and not _names(self.exclude_modules, module)
         if _names(self.exclude_modules, module) or self.saves_whole(module) or not _names(self.target_modules, module):
             return False
         layers = self.layers_to_transform

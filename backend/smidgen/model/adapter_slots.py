@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 
 from smidgen.checkpoint import Axis
-from smidgen.errors import CheckpointError
+from smidgen.errors import CheckpointError, ConfigError
 from smidgen.ops import Ops
 from smidgen.ops.lora import Packed, Part, Site, SiteShape, pack, room
 from smidgen.weights import Adapter, Lora
@@ -61,7 +61,15 @@ class AdapterSlots:
     def __init__(self, ops: Ops, sites: Sequence[AdapterSite], count: int, max_rank: int) -> None:
         self._target, self.count, self.max_rank = ops.target, count, max_rank
         capacity = sum(room(site.shape.inputs, width, max_rank) for site in sites for width in site.shape.widths)
-        self._data = torch.empty(count, capacity, dtype=ops.target.dtype, device=ops.target.device)
+        try:
+            self._data = torch.empty(count, capacity, dtype=ops.target.dtype, device=ops.target.device)
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                raise
+            raise ConfigError(
+                f"out of memory: adapter_slots ({count}) at max_adapter_rank ({max_rank}) need "
+                f"{count * capacity * ops.target.dtype.itemsize / 2**30:.1f} GiB beside the model. Lower one of them"
+            ) from None
         empty = pack([[]] * len(sites), ops.target.dtype, pinned=False).table
         self._table = empty[:, None].repeat(1, count, 1, 1).to(ops.target.device)
         self.sites = {

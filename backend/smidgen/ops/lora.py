@@ -7,10 +7,11 @@ import torch
 
 from smidgen.ops.selection import Operation, triton_function
 from smidgen.ops.target import Target
-from smidgen_kernels.lora.layout import NO_SLOT, Packed, Part, Site, most_tiles, pack, room, tiles_of
+from smidgen.step import NO_ADAPTER
+from smidgen_kernels.lora.layout import Packed, Part, Site, most_tiles, pack, room, tiles_of
 from smidgen_kernels.lora.reference import add_lora
 
-__all__ = ["LORA", "NO_SLOT", "Packed", "Part", "Site", "SiteShape", "most_tiles", "pack", "room", "tiles_of"]
+__all__ = ["LORA", "Packed", "Part", "Site", "SiteShape", "most_tiles", "pack", "room", "tiles_of"]
 
 
 class SiteShape(NamedTuple):
@@ -34,7 +35,7 @@ def _cases(target: Target, shape: SiteShape) -> Iterator[tuple[Any, ...]]:
     data = torch.nn.utils.rnn.pad_sequence([each.data for each in packed], batch_first=True).to(target.device)
     site = Site(data, torch.cat([each.table for each in packed]).to(target.device), *shape[:2], 32, shape.gate)
     outputs = -(-shape.widths[0] // 8) * 16 if shape.gate else sum(shape.widths)
-    for slots in ([1], [0, NO_SLOT, 2, 1] * 19, [1, 0] * (600 if target.device.type == "cuda" else 1)):
+    for slots in ([1], [0, NO_ADAPTER, 2, 1] * 19, [1, 0] * (600 if target.device.type == "cuda" else 1)):
         x = target.random(len(slots), shape.inputs)
         if shape.is_embedding:  # the second is another rank's
             x = target.ints([-1 if token == 4 else 37 * token % shape.inputs for token in range(len(slots))])

@@ -6,6 +6,7 @@ import socket
 from multiprocessing.connection import Connection
 
 from smidgen.channels import RankLost
+from smidgen.messages import DropAdapter
 from smidgen.step import Step
 
 
@@ -13,8 +14,8 @@ class Followers:
     def __init__(self, sockets: dict[int, socket.socket]) -> None:
         self._connections = {rank: Connection(sock.detach()) for rank, sock in sockets.items()}
 
-    def send(self, step: Step) -> None:
-        message = pickle.dumps(step)
+    def send(self, order: Step | DropAdapter) -> None:
+        message = pickle.dumps(order)
         for rank, connection in self._connections.items():
             try:
                 connection.send_bytes(message)
@@ -31,7 +32,7 @@ class Leader:
     def is_silent_for(self, seconds: float) -> bool:
         return not self._poll.poll(1000 * seconds)
 
-    def receive(self) -> Step:
+    def receive(self) -> Step | DropAdapter:
         try:
             return self._connection.recv()
         except (EOFError, OSError):

@@ -45,14 +45,17 @@ class Adapters:
         except CheckpointError as error:
             raise CheckpointError(f"adapter {' + '.join(files.name for files in message.parts)}: {error}") from None
         self.on_host[message.adapter_id] = packed
-        return packed.data.nbytes
+        # torch rounds pinned memory up to a power of two.
+        return 1 << (packed.data.nbytes - 1).bit_length() if packed.data.is_pinned() else packed.data.nbytes
+
+    def drop(self, adapter_id: int) -> None:
+        """It may have been refused on this rank."""
+        self.on_host.pop(adapter_id, None)
 
     def begin(self, step: Step) -> None:
         for slot, adapter_id in step.installed_adapters:
             self.slots.install(slot, packed := self.on_host[adapter_id])
             (self._changes_head.add if packed.table[-1, 0, 0] else self._changes_head.discard)(slot)
-        for adapter_id in step.dropped_adapters:
-            self.on_host.pop(adapter_id, None)  # it may have been refused here
         self._slot_of_row |= {admission.row: admission.adapter_slot for admission in step.admitted}
 
     def slots_of(self, step: Step) -> list[int] | None:

@@ -41,7 +41,6 @@ class Scheduler:
         """A sequence that outgrows `short_context` is computed again, since the model then rotates it differently."""
         self._short_context = short_context or math.inf
         self._pool, self._slots = PagePool(pages), SlotPool(adapter_slots)
-        self._dropped_adapters: list[int] = []
         self._free_rows = list(reversed(range(max_batch_size)))
         self._max_step_tokens, self._prefix_cache = max_step_tokens, prefix_cache
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
@@ -72,10 +71,6 @@ class Scheduler:
         if sequence := self._running.get(request_id) or self._waiting.get(request_id):
             self._finish(sequence)
 
-    def drop_adapter(self, adapter_id: int) -> None:
-        """With the next step, so that no rank drops it before a step that installs it."""
-        self._dropped_adapters.append(adapter_id)
-
     def plan(self) -> Step | None:
         step, budget, waiting = Step(), self._max_step_tokens, len(self._waiting)
         runs: list[tuple[Sequence, int]] = []
@@ -92,13 +87,11 @@ class Scheduler:
         # A request that has just lost its row is first in line, and may still have a token on its way.
         may_admit = len(self._waiting) == waiting
         while budget and self._waiting and may_admit:
-            sequence = next(iter(self._waiting.values()))
-            if not self._admit(sequence, step):
+            if (newcomer := self._next_in_line()) is None or not self._admit(newcomer, step):
                 break
-            budget -= self._give_tokens(sequence, min(budget, len(sequence.tokens) - sequence.computed), runs)
+            budget -= self._give_tokens(newcomer, min(budget, len(newcomer.tokens) - newcomer.computed), runs)
         if not runs:
             return None
-        step.dropped_adapters, self._dropped_adapters = self._dropped_adapters, []
         self._awaited.append(self._fill(step, sorted(runs, key=lambda run: run[1] > 1)))
         return step
 
@@ -118,7 +111,7 @@ class Scheduler:
                     token = None
             if token is None:
                 outputs.prompt_logprobs.pop(request_id, None)
-                outputs.failed[request_id] = NOT_NUMBERS
+                outputs.failed[request_id] = NOT_NUMBERS + (". Or the adapter is at fault" if request.adapter else "")
                 self._finish(sequence)
                 continue
             sequence.tokens.append(token)
@@ -132,10 +125,15 @@ class Scheduler:
                 self._finish(sequence)
         return outputs
 
+    def _next_in_line(self) -> Sequence | None:
+        """Only the bare model's requests pass one that waits for a slot: others could keep the slots for ever."""
+        first = next(iter(self._waiting.values()))
+        if not first.request.adapter or self._slots.has_room_for(first.request.adapter):
+            return first
+        return next((sequence for sequence in self._waiting.values() if not sequence.request.adapter), None)
+
     def _admit(self, sequence: Sequence, step: Step) -> bool:
-        # Those behind it wait too, or requests for the adapters that have slots could keep them for ever.
-        adapter = sequence.request.adapter
-        if not self._free_rows or (adapter and not self._slots.has_room_for(adapter)):
+        if not self._free_rows:
             return False
         if len(sequence.tokens) > self._short_context and not sequence.is_long:
             sequence.become_long()
@@ -149,7 +147,7 @@ class Scheduler:
         for page in hits:
             self._pool.share(page)
         sequence.row, sequence.pages = self._free_rows.pop(), hits + [self._pool.take() for _ in range(fresh)]
-        sequence.adapter_slot = self._slots.take(adapter, step) if adapter else NO_ADAPTER
+        sequence.adapter_slot = self._slots.take(request.adapter, step) if request.adapter else NO_ADAPTER
         sequence.published, sequence.computed = len(hits), len(hits) * PAGE_SIZE
         self._prefix_hit_tokens += sequence.computed
         for index, page in enumerate(sequence.pages):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from smidgen.group import Group
-from smidgen.messages import Load, Outputs, Progress
+from smidgen.messages import DropAdapter, Load, Outputs, Progress
 from smidgen.runner.startup import start_runner
 from smidgen.scheduler import Scheduler
 from smidgen.step import PAGE_SIZE, Step, StepResult
@@ -15,7 +15,7 @@ class Loop:
         load: Load,
         report: Callable[[Progress], None],
         group: Group | None = None,
-        tell_followers: Callable[[Step], None] = lambda step: None,
+        tell_followers: Callable[[Step | DropAdapter], None] = lambda order: None,
     ) -> None:
         self.runner, self.ready = start_runner(load, report, group)
         self._tell_followers = tell_followers
@@ -28,6 +28,12 @@ class Loop:
             load.config.adapter_slots,
         )
         self._await_result: Callable[[], StepResult] | None = None
+
+    def drop_adapter(self, drop: DropAdapter) -> None:
+        """The followers hear it from rank 0, so that it cannot overtake a Step that installs the adapter."""
+        assert self.runner.adapters
+        self._tell_followers(drop)
+        self.runner.adapters.drop(drop.adapter_id)
 
     def turn(self, deliver: Callable[[Outputs], None]) -> None:
         """Queue the next step's forward pass before waiting for the last step's tokens, so the GPU never idles."""

@@ -14,6 +14,7 @@ from smidgen.runner.device import choose_device, ranks_share
 from smidgen.runner.memory import GIB
 from smidgen.runner.runner import Runner
 from smidgen.runner.startup import start_runner
+from smidgen.step import Step
 from smidgen.worker.adapter_loader import start_loading_adapters
 from smidgen.worker.engine_link import EngineLink
 from smidgen.worker.loop import Loop
@@ -49,8 +50,8 @@ def _lead(engine: EngineLink, loop: Loop) -> None:
                     loop.scheduler.submit(request)
                 case Abort(request_id):
                     loop.scheduler.abort(request_id)
-                case DropAdapter(adapter_id):
-                    loop.scheduler.drop_adapter(adapter_id)
+                case DropAdapter() as drop:
+                    loop.drop_adapter(drop)
                 case AskStats():
                     engine.send(loop.scheduler.stats())
         loop.turn(engine.send)
@@ -61,9 +62,12 @@ def _follow(engine: EngineLink, load: Load, group: Group, leader: Leader) -> Non
     runner, ready = start_runner(load, engine.send, group)
     _announce(engine, runner, ready)
     while True:
-        step = leader.receive()
-        runner.forward(step)
-        runner.sample(step)
+        match leader.receive():
+            case Step() as step:
+                runner.forward(step)
+                runner.sample(step)
+            case DropAdapter(adapter_id) if runner.adapters:
+                runner.adapters.drop(adapter_id)
         if runner.device.type == "cuda" and leader.is_silent_for(_IDLE_SECONDS):
             torch.cuda.synchronize()  # if a kernel has failed here, rank 0 is waiting for it and sends nothing more
 

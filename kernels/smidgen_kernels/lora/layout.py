@@ -20,7 +20,7 @@ PARTS = 3
 ENTRY = 4  # numbers in the table for each part
 ALIGNMENT = 16
 TILE_TOKENS = 16
-NO_SLOT = -1
+NO_SLOT = -1  # as is any negative number
 NO_TOKEN = -1
 NO_GAINS = -ALIGNMENT  # every number in the table is a multiple of that
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from smidgen_kernels.activation.reference import Activation, activate
-from smidgen_kernels.lora.layout import NO_SLOT, NO_TOKEN, TILE_TOKENS, Site, padded
+from smidgen_kernels.lora.layout import NO_TOKEN, TILE_TOKENS, Site, padded
 
 
 def add_lora(x: torch.Tensor, y: torch.Tensor, site: Site, tiles: torch.Tensor) -> torch.Tensor:
@@ -18,7 +18,7 @@ def add_lora(x: torch.Tensor, y: torch.Tensor, site: Site, tiles: torch.Tensor) 
         y = y.unflatten(1, (-1, 2, 8)).transpose(1, 2).flatten(2)[..., : site.widths[0]].flatten(1).float()
     by_slot = defaultdict[int, list[int]](list)
     for slot, *tokens in tiles.view(-1, 1 + TILE_TOKENS).tolist():
-        if slot != NO_SLOT:
+        if slot >= 0:
             by_slot[slot] += (token for token in tokens if token != NO_TOKEN)
     for slot, tokens in by_slot.items():
         data, rows = site.data[slot], torch.tensor(tokens, device=y.device)
