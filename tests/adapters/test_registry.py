@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import pytest
 
@@ -18,6 +18,7 @@ from smidgen import CheckpointError, ConfigError, EngineError, InvalidRequest, M
 from smidgen.engine.adapters.registry import Registry
 from smidgen.engine.adapters.sources import AllowList
 from smidgen.messages import AdapterLoaded, LoadAdapter, Merge
+from support.hub import HubHandler
 from support.server import wait_for
 
 MIB = 2**20
@@ -301,7 +302,7 @@ print(json.dumps(results))
 """
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(HubHandler):
     def do_GET(self):
         self.server.paths.append(self.path)
         if self.path.startswith("/api/models/org/new/refs"):
@@ -315,16 +316,6 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(404, headers | {"X-Error-Code": "EntryNotFound"})
         body = f"{name} at {headers}".encode()
         self.reply(200, headers | {"ETag": hashlib.sha1(body).hexdigest()}, body)
-
-    do_HEAD = do_GET
-
-    def reply(self, status, headers, body=b""):
-        self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
 
 
 def test_the_hub_gives_two_files_and_a_request_only_what_the_owner_wrote(tmp_path):

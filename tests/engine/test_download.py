@@ -7,12 +7,13 @@ import re
 import subprocess
 import sys
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import ThreadingHTTPServer
 
 import pytest
 
 from smidgen import CheckpointError, ConfigError, ModelConfig
 from smidgen.engine.download import model_folder
+from support.hub import HubHandler
 
 COMMITS = {"main": "a" * 40, "4bit": "b" * 40}
 INDEX = json.dumps({"weight_map": {"x": "model-1.safetensors", "y": "model-2.safetensors"}})
@@ -31,7 +32,7 @@ except SmidgenError as error:
 """
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(HubHandler):
     def do_GET(self):
         route = re.match(r"/(?:api/models/)?org/(\w+)/(?:resolve|revision)/(\w+)/?([^?]*)", self.path)
         repo, revision, name = route.groups() if route else (None, None, None)
@@ -45,16 +46,6 @@ class Hub(BaseHTTPRequestHandler):
         listing = json.dumps({"id": repo, "sha": commit, "siblings": [{"rfilename": file} for file in FILES]})
         body = (INDEX if name.endswith("index.json") else f"{name} at {commit}" if name else listing).encode()
         self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body)
-
-    do_HEAD = do_GET
-
-    def reply(self, status, headers, body=b""):
-        self.send_response(status)
-        for key, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
 
 
 @pytest.fixture

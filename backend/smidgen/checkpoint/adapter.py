@@ -9,7 +9,7 @@ import torch
 from smidgen.checkpoint.adapter_settings import AdapterSettings
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.safetensors_bytes import load_floats
-from smidgen.checkpoint.tensors import FLOATS
+from smidgen.checkpoint.tensors import FLOATS, is_finite
 from smidgen.errors import CheckpointError
 from smidgen.messages import AdapterFiles
 from smidgen.weights.lora import Adapter, Lora
@@ -92,7 +92,7 @@ class _Reader:
             raise self.error(f"tensor {down_key} has rank {rank}, over max_adapter_rank ({self._max_rank})")
         down, unscaled_up = self._take(down_key, (rank, inputs)), self._take(up_key, (outputs, rank))
         up = unscaled_up.float() * scale
-        if not _is_finite(up):
+        if not is_finite(up):
             raise self.error(f"tensor {up_key} overflows at the scale that lora_alpha gives it ({scale:g})")
         magnitudes = None
         if self._settings.use_dora:
@@ -134,7 +134,7 @@ class _Reader:
             raise self.error(f"tensor {key} has shape {list(tensor.shape)}, but the model needs {list(shape)}{hint}")
         if tensor.dtype not in FLOATS:
             raise self.error(f"tensor {key} is {tensor.dtype}, not float32, float16 or bfloat16")
-        if not _is_finite(tensor):
+        if not is_finite(tensor):
             raise self.error(f"tensor {key} holds NaN or infinity")
         return tensor.detach().contiguous()
 
@@ -158,7 +158,3 @@ class _Reader:
             if not (isinstance(key, str) and is_dense and tensor.is_cpu):
                 raise self.error(f"{key!r} in adapter_model.bin is not a plain tensor with a name")
         return tensors
-
-
-def _is_finite(tensor: torch.Tensor) -> bool:
-    return bool(torch.stack(tensor.aminmax()).isfinite().all())

@@ -33,7 +33,7 @@ def _open(path: Path) -> Any:
         ) from None
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
+def is_finite(tensor: torch.Tensor) -> bool:
     if tensor.dtype == torch.float8_e4m3fn:  # it has no reductions of its own; its NaNs are 0x7f and 0xff
         return not ((tensor.view(torch.int8).max() == 0x7F) | (tensor.view(torch.uint8).max() == 0xFF))
     if tensor.dtype == torch.float8_e8m0fnu:
@@ -139,6 +139,6 @@ class Tensors:
         self, name: str, shape: Shape, dtypes: Collection[torch.dtype], device: torch.device, cut: Cut = ()
     ) -> torch.Tensor:
         tensor = _copy(self._checked(name, shape, dtypes), cut, device)
-        if not _is_finite(tensor):
+        if not is_finite(tensor):
             raise self.error(name, "holds NaN or infinity")
         return tensor

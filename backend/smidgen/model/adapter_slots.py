@@ -99,9 +99,8 @@ class AdapterSlots:
 def _part(lora: Lora, source: Source, base_rows: BaseRows) -> Part:
     outputs, inputs, gains = source.outputs.indices, source.inputs.indices, None
     down, up = lora.down[:, inputs], lora.up[outputs]
-    if len(inputs.unique()) < len(inputs):  # padding repeats an input, which must count once
-        ordered, places = inputs.sort(stable=True)
-        down[:, places[1:][ordered.diff() == 0]] = 0
+    ordered, places = inputs.sort(stable=True)
+    down[:, places[1:][ordered.diff() == 0]] = 0  # padding repeats an input, which must count once
     if lora.magnitudes is not None:
         merged = base_rows(source.name, source.outputs, source.inputs.length).addmm_(up, lora.down)
         gains = lora.magnitudes[outputs] / merged.norm(dim=1)
