@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import Field, field_validator
 
+from smidgen import kernel_names
 from smidgen.errors import ConfigError
-from smidgen.validation import Settings
+from smidgen.validation import Settings, unknown_name
 
 StoredFormat = Literal["gptq", "awq", "fp8", "compressed-tensors", "bitsandbytes"]
 LoadTimeScheme = Literal["int8", "int4", "nf4"]
@@ -69,6 +70,16 @@ class ModelConfig(Settings):
         default=True, description="round activations to FP8 where an FP8 model asks for it and the GPU can"
     )
     prefix_cache: bool = Field(default=True, description="reuse the KV cache between prompts that begin alike")
+    max_queue: int = Field(default=4096, ge=0, description="how many requests may wait beyond max_batch_size")
+    strict_kernels: bool = Field(default=False, description="fail, where a slower kernel would take over")
+    disable_kernels: tuple[str, ...] = Field(
+        default=(), description="kernels not to use: a kind, an operation, KIND.OPERATION, or all"
+    )
+    stall_timeout: float = Field(default=300, gt=0, description="the seconds that start-up may go without progress")
+    step_timeout: float | None = Field(
+        default=None, gt=0, description="the seconds that one step may take; default 60, or 600 on a CPU"
+    )
+    max_restarts: int = Field(default=5, ge=0, description="how many times in a row failed workers are restarted")
 
     @field_validator("model", mode="before")
     @classmethod
@@ -100,6 +111,19 @@ class ModelConfig(Settings):
     def _accept_source_paths(cls, value: Any) -> Any:
         sources = [value] if isinstance(value, str | os.PathLike) else value
         return list(map(cls._accept_path, sources)) if isinstance(sources, list | tuple) else value
+
+    @field_validator("disable_kernels", mode="before")
+    @classmethod
+    def _read_kernel_names(cls, value: Any) -> Any:
+        given = [value] if isinstance(value, str) else value
+        if not (isinstance(given, list | tuple) and all(isinstance(each, str) for each in given)):
+            return value
+        names = ",".join(given).lower().replace(",", " ").split()
+        for name in names:
+            if name not in kernel_names.NAMES:
+                known = kernel_names.NAMES if "." in name else kernel_names.SHORT_NAMES
+                raise ConfigError(f"disable_kernels: {unknown_name('kernel', name, known)}")
+        return names
 
     @property
     def uses_adapters(self) -> bool:

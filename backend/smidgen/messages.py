@@ -43,7 +43,7 @@ class Place:
 class Load:
     config: ModelConfig
     folder: Path
-    models_on_device: int = 1  # they share the default memory fraction equally
+    device_share: float = 1  # of the default memory fraction, where several models share a device
     place: Place | None = None  # unless it is alone
 
 

@@ -24,6 +24,8 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
             options.update(action="append", metavar="NAME=SOURCE")
         elif key == "adapter_sources":
             options.update(action="append", metavar="FOLDER_OR_OWNER")
+        elif key == "disable_kernels":
+            options.update(action="append", metavar="NAME")
         elif field.annotation is bool:
             options.update(nargs="?", const=True)
         group.add_argument(*spellings(key), **options)

@@ -8,6 +8,7 @@ from importlib import metadata
 from smidgen.commands import bench, quantize, serve
 from smidgen.errors import SmidgenError
 from smidgen.logs import show_logs
+from smidgen.termination import write_termination_log
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return args.run(args)
     except SmidgenError as error:
         print(f"smidgen: error: {error}", file=sys.stderr)
+        write_termination_log(str(error))
         return 1
     except KeyboardInterrupt:
         return 130

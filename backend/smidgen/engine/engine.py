@@ -57,7 +57,8 @@ class Engine:
         else:
             keys: dict[str, Any] = {"model": config}
             self.config = ModelConfig(**keys | config_keys)
-        self.models_on_device = 1  # a server sets this before start()
+        self.device_share = 1.0  # of the default memory_fraction; a server sets this before start()
+        self.restarts = 0  # how many times its workers have been started again
         self.failure: SmidgenError | None = None  # why it does not serve and never will again
         self._info: Ready | None = None
         self._workers = Workers(self._on_message, self._end)
@@ -259,7 +260,7 @@ class Engine:
             self._adapters.fetch_configured()
         folder = model_folder(self.config)
         try:
-            self._workers.start(self.config, folder, self.models_on_device)
+            self._workers.start(self.config, folder, self.device_share)
         except SmidgenError as error:
             raise copy.copy(self.failure or error) from None  # close() may be what ended it
         self.tokenizer = Tokenizer(folder)

@@ -33,7 +33,7 @@ class Workers:
         self._cause: SmidgenError | None = None
         self._lock = threading.Lock()
 
-    def start(self, config: ModelConfig, folder: Path, models_on_device: int) -> None:
+    def start(self, config: ModelConfig, folder: Path, device_share: float) -> None:
         if config.tensor_parallel > 1:
             _check_heads(config.tensor_parallel, folder)
         with self._lock:
@@ -52,9 +52,9 @@ class Workers:
         for rank, (worker, link) in enumerate(zip(workers, self._links, strict=True)):
             neighbours = [other for other in range(len(workers)) if workers[other].node == worker.node]
             place = Place(rank, addresses, neighbours.index(rank), len(neighbours), secret)
-            load = Load(config, worker.folder, models_on_device, place if len(workers) > 1 else None)
+            load = Load(config, worker.folder, device_share, place if len(workers) > 1 else None)
             if worker.has_own_gpu:  # it must use that GPU, and may use all of it
-                load = dataclasses.replace(load, config=config.replace(device="cuda"), models_on_device=1)
+                load = dataclasses.replace(load, config=config.replace(device="cuda"), device_share=1)
             link.send(load)
 
     def send(self, message: ToWorker) -> None:

@@ -61,10 +61,10 @@ def _spare_host_bytes(fraction: float, ranks: int) -> int:
     return min(int(total * fraction) - host.process_bytes(), int(free * 0.9 / ranks))
 
 
-def size_cache(runner: Runner, config: ModelConfig, max_context: int, models_on_device: int) -> tuple[int, int]:
+def size_cache(runner: Runner, config: ModelConfig, max_context: int, device_share: float) -> tuple[int, int]:
     """The number of pages, and the longest context that they allow."""
     on_gpu = runner.device.type == "cuda"
-    fraction = config.memory_fraction or DEFAULT_FRACTION[runner.device.type] / models_on_device
+    fraction = config.memory_fraction or DEFAULT_FRACTION[runner.device.type] * device_share
     group = runner.group
     share = fraction / group.ranks_on_device
     spare = _spare_gpu_bytes(runner, share, max_context) if on_gpu else _spare_host_bytes(share, group.ranks_on_device)

@@ -81,7 +81,7 @@ def start_runner(load: Load, report: Callable[[Progress], None], group: Group | 
         slots = AdapterSlots(ops, decoder.adapter_sites, config.adapter_slots, config.max_adapter_rank)
         adapters = Adapters(decoder, slots, load.folder, config.quantization)
     runner = Runner(decoder, max_batch_size, max_context, adapters)
-    pages, max_context = size_cache(runner, config, max_context, load.models_on_device)
+    pages, max_context = size_cache(runner, config, max_context, load.device_share)
     runner.allocate_cache(pages, graph_sizes(max_batch_size))
     report(Progress("sizing the cache", 1, 1))
     return runner, Ready(

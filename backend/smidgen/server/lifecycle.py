@@ -7,10 +7,11 @@ import threading
 import time
 from collections.abc import Sequence
 
-from smidgen.errors import ConfigError, EngineError, SmidgenError
+from smidgen.errors import ConfigError, SmidgenError
 from smidgen.logs import show_logs
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.listeners import listening
+from smidgen.server.loading import load_all
 from smidgen.server.predictor import Predictor
 from smidgen.server.repository import none_can_serve
 
@@ -47,7 +48,7 @@ class Server:
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         async with listening(self._dataplane, host, http_port, grpc_port):
             # A daemon, since a download cannot be interrupted and must not hold up the exit.
-            threading.Thread(target=self._load_all, name="smidgen-loader", daemon=True).start()
+            threading.Thread(target=load_all, args=(self._dataplane,), name="smidgen-loader", daemon=True).start()
             try:
                 await self._watch()
             finally:
@@ -76,32 +77,3 @@ class Server:
             await asyncio.sleep(_TICK_SECONDS)
         while plane.open_requests and time.monotonic() < self._deadline:
             await asyncio.sleep(_TICK_SECONDS)
-
-    def _load_all(self) -> None:
-        """One after another, so that each measures the memory that the earlier ones have left."""
-        for predictor in self._predictors:
-            if self._dataplane.draining:
-                return
-            try:
-                self._load(predictor)
-            except BaseException as error:  # sys.exit() would end only this thread, and the model would load for ever
-                if not isinstance(error, SmidgenError):  # a subclass's own mistake, whose author needs the traceback
-                    log.error("%s.load() failed", type(predictor).__name__, exc_info=error)
-                    error = EngineError(f"load() raised {type(error).__name__}: {error}")
-                predictor.engine.close()
-                self._dataplane.failures[predictor.name] = error
-            self._dataplane.loading.discard(predictor.name)
-
-    def _load(self, predictor: Predictor) -> None:
-        log.info("Loading %s from %s", predictor.name, predictor.config.model)
-        began = time.monotonic()
-        devices = [other.config.device for other in self._predictors]
-        mine = predictor.config.device
-        predictor.engine.models_on_device = sum(device == mine or "auto" in (device, mine) for device in devices)
-        predictor.start()
-        info = predictor.engine.info
-        log.info(
-            "%s is ready after %.0f s: %s, %s on %s; max_context %d, KV cache of %d tokens",
-            *(predictor.name, time.monotonic() - began, info.quantization, info.dtype, info.device),
-            *(info.max_context, info.kv_cache_tokens),
-        )
