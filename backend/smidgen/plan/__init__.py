@@ -1,0 +1,1 @@
+"""What a model would need, from its configs and tensor headers alone. `report` and `shares` need no torch."""

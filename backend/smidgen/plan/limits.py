@@ -1,0 +1,57 @@
+"""The defaults that depend on the device. The worker and the plan both take them from here."""
+
+import torch
+
+from smidgen.config import ModelConfig
+from smidgen.errors import ConfigError
+from smidgen.group import Group
+from smidgen.model.spec import ModelSpec
+
+_LARGE_GPU_BYTES = 60 * 2**30
+
+
+def dtype_for(config: ModelConfig, spec: ModelSpec, capability: int | None) -> torch.dtype:
+    """`capability` is the oldest GPU's, as in 86, or None on a CPU."""
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    if capability is None:
+        return torch.float32
+    has_bfloat16 = capability >= 80
+    if spec.overflows_float16:
+        return torch.bfloat16 if has_bfloat16 else torch.float32
+    return torch.bfloat16 if has_bfloat16 and spec.dtype != "float16" else torch.float16
+
+
+def step_limits_for(config: ModelConfig, gpu_bytes: int | None) -> tuple[int, int]:
+    """The most requests and tokens in a step. Larger steps gain little speed, and hold up every stream."""
+    if gpu_bytes is None:
+        requests, tokens = 32, 256
+    elif gpu_bytes > _LARGE_GPU_BYTES:
+        requests, tokens = 1024, 8192
+    else:
+        requests, tokens = 256, 2048
+    if config.max_step_tokens and config.max_step_tokens < (config.max_batch_size or 0):
+        raise ConfigError(
+            f"max_batch_size ({config.max_batch_size}) must be at most max_step_tokens ({config.max_step_tokens}): "
+            "each running request needs a token in every step"
+        )
+    tokens = config.max_step_tokens or max(tokens, config.max_batch_size or 0)
+    return min(config.max_batch_size or requests, tokens), tokens
+
+
+def wanted_context(config: ModelConfig, spec: ModelSpec) -> int:
+    """Before memory has had its say."""
+    if (max_context := config.max_context or spec.max_context) > spec.max_context:
+        raise ConfigError(f"max_context is {max_context}, but the model allows at most {spec.max_context}")
+    return max_context
+
+
+def choose_dtype(config: ModelConfig, spec: ModelSpec, group: Group) -> torch.dtype:
+    if group.device.type == "cpu":
+        return dtype_for(config, spec, None)
+    return dtype_for(config, spec, group.smallest(10 * torch.cuda.get_device_capability(group.device)[0]))
+
+
+def step_limits(config: ModelConfig, device: torch.device) -> tuple[int, int]:
+    on_gpu = device.type == "cuda"
+    return step_limits_for(config, torch.cuda.get_device_properties(device).total_memory if on_gpu else None)
