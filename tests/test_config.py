@@ -7,6 +7,7 @@ import pytest
 
 from smidgen import ConfigError, InvalidRequest, ModelConfig, Request, SamplingParams
 from smidgen.commands.flags import add_config_flags, config_overrides
+from smidgen.server.repository import read_models
 
 MERGE = {"ids": ["a", "b"], "weights": [1, 2]}
 
@@ -25,12 +26,85 @@ def test_importing_the_package_is_light():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", " \t\n"])
 def test_files_as_editors_save_them(read, encoding, newline):
     lines = ["model: org/name  # café", 'max_context: "4096"', "prefix_cache: no", "dtype:", "adapters: {}", ""]
     expected = ModelConfig(model="org/name", max_context=4096, prefix_cache=False)
     assert read(newline.join(lines).encode(encoding)) == expected
+
+
+def test_only_names_keep_their_spelling(read):
+    content = """
+Model:\tOrg/Name\t# a comment
+REVISION: Main-Line
+Quantization: Compressed_Tensors
+max-context: '4096'
+maxBatchSize: 7
+DTYPE: BFloat16
+Prefix-Cache: "FALSE"
+Adapter_API: Yes
+ray_address: Auto
+Adapters:
+\tSQL: Org/Sql-Lora@V1
+\tsql: /Some/Folder
+\tMax-Context: a/b
+"""
+    assert read(content) == ModelConfig(
+        model="Org/Name", revision="Main-Line", quantization="compressed-tensors", max_context=4096, max_batch_size=7,
+        dtype="bfloat16", prefix_cache=False, adapter_api=True, ray_address="auto",
+        adapters={"SQL": "Org/Sql-Lora@V1", "sql": "/Some/Folder", "Max-Context": "a/b"},
+    )  # fmt: skip
+    assert read(content, max_context=8).max_context == 8
+
+
+def test_flags_are_as_lenient_as_files():
+    parser = argparse.ArgumentParser()
+    add_config_flags(parser)
+    flags = ["--dtype", "Float16", "--quantization=GPTQ ", "--prefix-cache", "False\r", "--revision", "Main"]
+    config = ModelConfig(model="A/b", **config_overrides(parser.parse_args(flags)))
+    assert (config.dtype, config.quantization, config.prefix_cache) == ("float16", "gptq", False)
+    assert (config.model, config.revision) == ("A/b", "Main")
+
+
+def write(path, text="model: a/b"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "config.yml", "Config.YAML", "CONFIG.YML"])
+def test_the_files_name(tmp_path, name):
+    write(tmp_path / "Chat" / name)
+    for source in (tmp_path, tmp_path / "Chat"):
+        assert read_models(str(source), [], {}) == ({"Chat": ModelConfig(model="a/b")}, {})
+
+
+def test_two_config_files_fail_that_model_alone(tmp_path):
+    for name in ("good/config.yaml", "twice/config.yaml", "twice/config.yml"):
+        write(tmp_path / name)
+    configs, failures = read_models(str(tmp_path), [], {})
+    assert list(configs) == ["good"]
+    assert "more than one config file: config.yaml, config.yml" in str(failures["twice"])
+    with pytest.raises(ConfigError, match="more than one config file"):
+        read_models(str(tmp_path / "twice"), [], {})
+
+
+def test_a_trainers_file_in_a_checkpoint_is_passed_over(tmp_path, caplog):
+    write(tmp_path / "config.json", "{}")
+    write(tmp_path / "config.yml", "base_model: a/b\ndtype: float16")
+    assert read_models(str(tmp_path), ["m"], {}) == ({"m": ModelConfig(model=str(tmp_path))}, {})
+    assert "config.yml for another tool's file" in caplog.text
+    write(tmp_path / "config.yml", "Model: .\ndtype: float16")
+    assert read_models(str(tmp_path), ["m"], {})[0]["m"].dtype == "float16"
+
+
+@pytest.mark.parametrize(("item", "weights"), [("config.yaml", "../weights"), ("chat/config.yaml", "../../weights")])
+def test_a_config_map_reads_as_a_plain_folder(tmp_path, item, weights):
+    mount, stamp, top = tmp_path / "chat", "..2026_01_02_03_04_05.678", item.partition("/")[0]
+    write(mount / stamp / item, f"model: {weights}")
+    (mount / "..data").symlink_to(stamp)
+    (mount / top).symlink_to(f"..data/{top}")
+    assert read_models(str(mount), [], {}) == ({"chat": ModelConfig(model=str(tmp_path / "weights"))}, {})
 
 
 @pytest.mark.parametrize("revision", ["1.10", "0123456", "1234e56", "2024-01-05", "no"])
@@ -64,6 +138,11 @@ def test_overrides_replace_even_a_wrong_value(read):
         ("model: a/b\n\nquantisation: int8", "line 3: unknown key 'quantisation'; did you mean 'quantization'?"),
         ("model: a/b\nzzz:", "line 2: unknown key 'zzz'; the known ones are model, revision"),
         ("model: a/b\ndtype: auto\ndtype: float16", "line 3: dtype is already set on line 2"),
+        ("model: a/b\nmax_queue: 1\nMax-Queue: 1", "line 3: max_queue is already set on line 2"),
+        ('model: "./a\\0"', "line 1: './a\\x00' is not UTF-8 text"),
+        ('model: "\\UFFFFFFFF"', "not valid YAML"),
+        ("model: a/b\x1a", "holds the character U+001A"),
+        ("[model]: a/b", "line 1: a key must be a name"),
         ("model: a/b\ndtype: half", "line 2: dtype must be one of auto, float16, bfloat16, float32, not 'half'"),
         ("model: a/b\nmax_context: 8k", "line 2: max_context must be a whole number (at least 2), not '8k'"),
         ("model: a/b\nmemory_fraction: 90", "line 2: memory_fraction must be a number (above 0 and at most 1)"),

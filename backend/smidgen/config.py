@@ -4,12 +4,12 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
-import yaml
-from pydantic import Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from smidgen import kernel_names
+from smidgen.config_file import beside, read_keys, spelt_as
 from smidgen.errors import ConfigError
 from smidgen.validation import Settings, unknown_name
 
@@ -81,6 +81,15 @@ class ModelConfig(Settings):
     )
     max_restarts: int = Field(default=5, ge=0, description="how many times in a row failed workers are restarted")
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _accept_any_spelling(cls, value: Any, info: ValidationInfo) -> Any:
+        """Of a choice, a boolean or a number. Names and paths keep their case."""
+        if not isinstance(value, str) or info.field_name in ("model", "adapter_sources"):
+            return value
+        kind = cls.model_fields[str(info.field_name)].annotation
+        return spelt_as(value.strip(), get_args(kind) if get_origin(kind) is Literal else ())
+
     @field_validator("model", mode="before")
     @classmethod
     def _accept_path(cls, value: Any) -> Any:
@@ -90,6 +99,7 @@ class ModelConfig(Settings):
     @classmethod
     def _check_ray_address(cls, value: str) -> str:
         # Ray reads other forms as orders to start a cluster, or to use a remote client.
+        value = spelt_as(value, ["auto"])
         if not re.fullmatch(r"auto|[^/\s]+:\d+", value):
             raise ConfigError(f"ray_address must be auto, or the HOST:PORT of the cluster's head, not {value!r}")
         return value
@@ -135,7 +145,7 @@ class ModelConfig(Settings):
         """Read a config.yaml. `overrides` take the place of the file's values."""
         path = Path(path)
         values = {}
-        for key, (line, value) in _read_keys(path).items():
+        for key, (line, value) in read_keys(path, cls.model_fields).items():
             if key not in overrides:
                 values[key] = value
                 try:
@@ -143,24 +153,18 @@ class ModelConfig(Settings):
                 except ConfigError as error:
                     raise ConfigError(f"{path}, line {line}: {error}") from None
         if model := values.get("model"):
-            values["model"] = _beside(path, model, is_written_as_path(model))
+            values["model"] = beside(path, model, is_written_as_path(model))
         elif "model" not in overrides:
             raise ConfigError(f"{path}: model is required: a hub id, or a folder")
         if adapters := values.get("adapters"):
             values["adapters"] = {
-                name: _beside(path, source, is_written_as_path(source.partition("@")[0]))
+                name: beside(path, source, is_written_as_path(source.partition("@")[0]))
                 for name, source in adapters.items()
             }
         if sources := cls(model="any", adapter_sources=values.get("adapter_sources") or ()).adapter_sources:
             check_owners(sources, path.parent)
-            values["adapter_sources"] = [each if is_hub_owner(each) else _beside(path, each, True) for each in sources]
+            values["adapter_sources"] = [each if is_hub_owner(each) else beside(path, each, True) for each in sources]
         return cls(**values | overrides)
-
-
-def _beside(file: Path, source: str, is_folder: bool) -> str:
-    """A folder is relative to the file that names it. A hub id stays as it is."""
-    folder = file.parent / os.path.expanduser(source)
-    return os.path.realpath(folder) if is_folder or os.path.isdir(folder) else source
 
 
 def check_adapter_name(name: str) -> None:
@@ -195,39 +199,3 @@ def check_degree(size: int, most: int, scarce: str) -> None:
 def is_written_as_path(model: str) -> bool:
     """Whether `model` can only mean a folder, whether or not there is one."""
     return model.startswith((".", "/", "~")) or model.endswith("/") or model.count("/") > 1
-
-
-def _read_keys(path: Path) -> dict[str, tuple[int, Any]]:
-    """Each key's line and value. Scalars stay the text that was written: `revision: 1.10` is not 1.1."""
-
-    def pairs(mapping: yaml.MappingNode) -> dict[str, tuple[int, Any]]:
-        found: dict[str, tuple[int, Any]] = {}
-        for key_node, value_node in mapping.value:
-            key, line = str(plain(key_node)), key_node.start_mark.line + 1
-            if key in found:
-                raise ConfigError(f"{path}, line {line}: {key} is already set on line {found[key][0]}")
-            found[key] = line, plain(value_node)
-        return found
-
-    def plain(node: yaml.Node) -> Any:
-        if isinstance(node, yaml.MappingNode):
-            return {key: value for key, (_, value) in pairs(node).items()}
-        if isinstance(node, yaml.SequenceNode):
-            return [plain(item) for item in node.value]
-        return None if node.tag.endswith(":null") else node.value.strip()
-
-    try:
-        root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-        if not isinstance(root, yaml.MappingNode):
-            raise ConfigError(f"{path} must hold lines of `key: value`, with at least `model: HUB_ID_OR_FOLDER`")
-        return pairs(root)
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        cause = ", ".join(filter(None, (error.context, error.problem)))
-        raise ConfigError(f"{path}{line}: not valid YAML: {cause}") from None
-    except yaml.reader.ReaderError as error:
-        raise ConfigError(f"{path} is not UTF-8 text: {error.reason} at position {error.position}") from None
-    except RecursionError:
-        raise ConfigError(f"{path} is nested too deeply") from None

@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from smidgen.config import ModelConfig
+from smidgen.config_file import CONFIG_FILE, find_config_file, read_keys
 from smidgen.errors import ConfigError, SmidgenError
 from smidgen.validation import unknown_name
 
 log = logging.getLogger(__name__)
-
-CONFIG_FILE = "config.yaml"
 
 
 def read_models(
@@ -22,8 +21,8 @@ def read_models(
     `source` is a hub id, one model's folder, or a repository. `names` pick from a repository, or name the one model.
     """
     folder = Path(os.path.expanduser(source))
-    if os.path.isfile(folder / CONFIG_FILE):
-        config = ModelConfig.from_file(folder / CONFIG_FILE, **overrides)
+    if (file := find_config_file(folder)) and not _is_another_tools(file):
+        config = ModelConfig.from_file(file, **overrides)
     elif source and os.path.isdir(folder) and not os.path.exists(folder / "config.json"):
         return _read_repository(folder, names, overrides)
     else:
@@ -37,6 +36,20 @@ def none_can_serve(failures: dict[str, SmidgenError]) -> SmidgenError:
     return SmidgenError("no model can be served" + "".join(f"\n{name}: {error}" for name, error in failures.items()))
 
 
+def _is_another_tools(file: Path) -> bool:
+    """Trainers and merging tools leave a config.yml of their own in a checkpoint."""
+    if file.name == CONFIG_FILE or not os.path.exists(file.parent / "config.json"):
+        return False
+    try:
+        if "model" in read_keys(file, ["model"]):
+            return False
+        reason = "it has no key `model`"
+    except ConfigError as error:
+        reason = str(error)
+    log.warning("Taking %s for another tool's file, and not reading it: %s", file, reason)
+    return True
+
+
 def _read_repository(
     root: Path, names: list[str], overrides: dict[str, Any]
 ) -> tuple[dict[str, ModelConfig], dict[str, SmidgenError]]:
@@ -44,7 +57,13 @@ def _read_repository(
         folders = sorted(path for path in root.iterdir() if path.is_dir() and not path.name.startswith("."))
     except OSError as error:
         raise ConfigError(f"cannot read {root}: {error.strerror}") from None
-    files = {folder.name: folder / CONFIG_FILE for folder in folders if os.path.lexists(folder / CONFIG_FILE)}
+    files: dict[str, Path | ConfigError] = {}
+    for folder in folders:
+        try:
+            if file := find_config_file(folder):
+                files[folder.name] = file
+        except ConfigError as error:
+            files[folder.name] = error
     if not files:
         raise ConfigError(f"{root} has neither a model's config.json nor any NAME/{CONFIG_FILE}")
     for name in names:
@@ -57,7 +76,9 @@ def _read_repository(
     configs, failures = {}, dict[str, SmidgenError]()
     for name in names or files:
         try:
-            configs[name] = ModelConfig.from_file(files[name], **overrides)
+            if isinstance(found := files[name], ConfigError):
+                raise found
+            configs[name] = ModelConfig.from_file(found, **overrides)
         except ConfigError as error:
             failures[name] = error
     if not configs:
