@@ -5,9 +5,9 @@ import sys
 
 import torch
 
+from smidgen import host
 from smidgen.config import ModelConfig
 from smidgen.errors import ConfigError, EngineError
-from smidgen.runner import host
 from smidgen.runner.runner import SCORED_AT_ONCE, Runner
 from smidgen.sampling import MAX_LOGPROBS, SamplingParams
 from smidgen.step import NO_ADAPTER, PAGE_SIZE, Admission, Step

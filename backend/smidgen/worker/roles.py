@@ -6,10 +6,10 @@ import os
 
 import torch
 
+from smidgen import host
 from smidgen.group import Group
 from smidgen.messages import Abort, AskStats, DropAdapter, Load, Ready, Submit
 from smidgen.ranks.steps import Followers, Leader
-from smidgen.runner import host
 from smidgen.runner.device import choose_device, ranks_share
 from smidgen.runner.memory import GIB
 from smidgen.runner.runner import Runner

@@ -1,6 +1,8 @@
 """The host's cores and memory, within a container's limits. torch and psutil see only the whole machine."""
 
+import contextlib
 import math
+import re
 from pathlib import Path
 
 import psutil
@@ -30,3 +32,12 @@ def memory() -> tuple[int, int]:
 
 def process_bytes() -> int:
     return psutil.Process().memory_info().rss
+
+
+def oom_kills() -> int:
+    """How many processes Linux has killed for lack of memory: in this container, or else on this machine."""
+    for path in (CGROUP / "memory.events", CGROUP / "memory/memory.oom_control", Path("/proc/vmstat")):
+        with contextlib.suppress(OSError):
+            if count := re.search(r"^oom_kill (\d+)", path.read_text(), re.MULTILINE):
+                return int(count[1])
+    return 0
