@@ -1,13 +1,14 @@
 """The entry point: picks a command, and shows a failure as one message."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 
 from smidgen.commands import bench, quantize, serve
 from smidgen.errors import SmidgenError
-from smidgen.logs import show_logs
+from smidgen.logs import show_logs, without_secrets
 from smidgen.termination import write_termination_log
 
 
@@ -18,12 +19,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in (serve, quantize, bench):
         command.add_parser(subparsers)
     args = parser.parse_args(argv)
-    show_logs()
+    log_format = getattr(args, "log_format", "text")
+    show_logs(log_format)
     try:
         return args.run(args)
     except SmidgenError as error:
-        print(f"smidgen: error: {error}", file=sys.stderr)
-        write_termination_log(str(error))
+        message = without_secrets(str(error))
+        if log_format == "json":
+            logging.getLogger("smidgen").critical("%s", message)
+        else:
+            print(f"smidgen: error: {message}", file=sys.stderr)
+        write_termination_log(message)
         return 1
     except KeyboardInterrupt:
         return 130

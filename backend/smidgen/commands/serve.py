@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 from smidgen.commands.flags import add_config_flags, config_overrides, spellings
 from smidgen.config import ModelConfig
 from smidgen.errors import ConfigError
+from smidgen.logs import LOG_FORMATS
+from smidgen.server.access import KEY_VARIABLE, Access
+from smidgen.server.options import DRAIN_SECONDS, Options
 from smidgen.server.repository import read_models
 from smidgen.server.worker_spec import worker_spec_keys
 
@@ -41,11 +44,27 @@ def add_parser(subparsers: Any) -> None:
     for key, port in (("http_port", 8080), ("grpc_port", 8081)):
         parser.add_argument(*spellings(key), type=int, default=port, metavar="PORT", help="default: %(default)s")
     parser.add_argument("--predictor", metavar="MODULE:CLASS", help="a subclass of smidgen.Predictor to serve with")
+    for key, meaning in (
+        ("api_key_file", f"a file with the key that callers must send as a Bearer token (default: ${KEY_VARIABLE})"),
+        ("tls_cert", "a PEM certificate, followed by its chain, for TLS on both ports"),
+        ("tls_key", "its PEM private key"),
+    ):
+        parser.add_argument(*spellings(key), metavar="PATH", help=meaning)
+    parser.add_argument(
+        *spellings("drain_seconds"),
+        type=float,
+        default=DRAIN_SECONDS,
+        metavar="SECONDS",
+        help="how long open requests may go on after SIGTERM (default: %(default)s)",
+    )
+    parser.add_argument(*spellings("log_format"), choices=LOG_FORMATS, default="text", help="default: %(default)s")
     add_config_flags(parser)
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
+    access = Access(args.api_key_file, args.tls_cert, args.tls_key)
+    options = Options(args.host, args.http_port, args.grpc_port, access, args.drain_seconds)
     overrides = worker_spec_keys() | config_overrides(args)
     ModelConfig(model="any", **overrides)  # a wrong flag is no one model's fault
     if args.model_repository and not os.path.isdir(args.model_repository):
@@ -57,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
 
     predictor_class = _predictor_class(args.predictor or "smidgen:Predictor")
     predictors = [predictor_class(name, config) for name, config in configs.items()]
-    Server(predictors, failures).run(args.host, args.http_port, args.grpc_port)
+    Server(predictors, failures, options).run()
     return 0
 
 

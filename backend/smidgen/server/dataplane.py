@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from smidgen.errors import ConfigError, InvalidRequest, NotReady, SmidgenError
 from smidgen.request import Delta
 from smidgen.server import sdk
+from smidgen.server.limits import LargeRequests
 from smidgen.server.predictor import Headers, Predictor
 from smidgen.server.status import NotFound
 from smidgen.server.v2 import MODEL_VERSION, Call
@@ -40,6 +41,7 @@ class DataPlane(sdk.DataPlane):
         self.failures = dict(failures)  # the models that will not serve, and why
         self.draining = False
         self.open_requests = 0
+        self.large_requests = LargeRequests()
         for predictor in predictors:
             for name in predictor.config.adapters:
                 if self.has_model(name) or len(self.models_with_adapter(name)) > 1:

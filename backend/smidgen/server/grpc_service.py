@@ -11,10 +11,12 @@ import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from smidgen.errors import InvalidRequest, NotReady
-from smidgen.server import adapter_api
+from smidgen.server import adapter_api, limits
+from smidgen.server.access import Access
 from smidgen.server.dataplane import DataPlane
+from smidgen.server.grpc_gate import GrpcGate
 from smidgen.server.predictor import Headers
-from smidgen.server.status import MAX_REQUEST_BYTES, Unsupported, status_of
+from smidgen.server.status import Unsupported, status_of
 from smidgen.server.tensors import OUTPUTS, Input, pack, read_inputs
 from smidgen.server.v2 import MODEL_VERSION, Call, check_output_parameters
 
@@ -22,7 +24,7 @@ _CONTENTS = {"BOOL": "bool_contents", "INT32": "int_contents", "INT64": "int64_c
 _UNSUPPORTED = ("ModelConfig", "ModelStatistics", "RepositoryIndex")
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port in silence
-    "grpc.max_receive_message_length": MAX_REQUEST_BYTES,
+    "grpc.max_receive_message_length": limits.MAX_REQUEST_BYTES,
     # The defaults cancel a part of any burst of more than a thousand calls.
     "grpc.server.max_pending_requests": 100_000,
     "grpc.server.max_pending_requests_hard_limit": 100_000,
@@ -40,7 +42,7 @@ def _message_classes() -> Any:
 pb = _message_classes()
 
 
-def grpc_server(dataplane: DataPlane) -> Any:
+def grpc_server(dataplane: DataPlane, access: Access) -> Any:
     service = _Service(dataplane)
     methods = {
         "ServerLive": _unary(service.server_live, pb.Empty),
@@ -54,7 +56,7 @@ def grpc_server(dataplane: DataPlane) -> Any:
         "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(service.stream_infer),
     } | {name: _unary(_refusal(name), pb.Empty) for name in _UNSUPPORTED}
     handler = grpc.method_handlers_generic_handler("inference.GRPCInferenceService", methods)
-    return grpc.aio.server(handlers=[handler], options=list(_OPTIONS.items()))
+    return grpc.aio.server(handlers=[handler], interceptors=[GrpcGate(access)], options=list(_OPTIONS.items()))
 
 
 class _Service:

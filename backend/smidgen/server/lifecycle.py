@@ -8,45 +8,62 @@ import time
 from collections.abc import Sequence
 
 from smidgen.errors import ConfigError, SmidgenError
-from smidgen.logs import show_logs
+from smidgen.logs import show_logs, without_secrets
+from smidgen.server.access import Access, FilePath
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.listeners import listening
 from smidgen.server.loading import load_all
+from smidgen.server.options import DRAIN_SECONDS, Options
 from smidgen.server.predictor import Predictor
 from smidgen.server.repository import none_can_serve
+from smidgen.termination import write_termination_log
 
 log = logging.getLogger(__name__)
 
-_DRAIN_SECONDS = 25  # Kubernetes kills a pod 30 s after SIGTERM
 _TICK_SECONDS = 0.1
 
 
 def serve(
-    predictors: Sequence[Predictor], host: str = "127.0.0.1", http_port: int = 8080, grpc_port: int = 8081
+    predictors: Sequence[Predictor],
+    host: str = "127.0.0.1",
+    http_port: int = 8080,
+    grpc_port: int = 8081,
+    *,
+    api_key_file: FilePath | None = None,
+    tls_cert: FilePath | None = None,
+    tls_key: FilePath | None = None,
+    drain_seconds: float = DRAIN_SECONDS,
+    log_format: str = "text",
 ) -> None:
     """Load the models and serve them until SIGTERM or Ctrl-C. Raises SmidgenError when none can be served."""
-    if not isinstance(predictors, Sequence) or not predictors or not all(isinstance(p, Predictor) for p in predictors):
-        raise ConfigError(f"serve() takes a list of one or more Predictors, not {predictors!r}")
-    show_logs()
-    Server(predictors, {}).run(host, http_port, grpc_port)
+    try:
+        if not (isinstance(predictors, Sequence) and predictors and all(isinstance(p, Predictor) for p in predictors)):
+            raise ConfigError(f"serve() takes a list of one or more Predictors, not {predictors!r}")
+        show_logs(log_format)
+        options = Options(host, http_port, grpc_port, Access(api_key_file, tls_cert, tls_key), drain_seconds)
+        Server(predictors, {}, options).run()
+    except SmidgenError as error:
+        write_termination_log(without_secrets(str(error)))
+        raise
 
 
 class Server:
-    def __init__(self, predictors: Sequence[Predictor], failures: dict[str, SmidgenError]) -> None:
+    def __init__(self, predictors: Sequence[Predictor], failures: dict[str, SmidgenError], options: Options) -> None:
         """`failures` are the models that already cannot be served, for their config."""
         self._dataplane = DataPlane(predictors, failures)
         self._predictors = list(predictors)
+        self._options = options
         self._deadline = float("inf")  # when a signal has come: how long open requests may go on
         self._reported: set[str] = set()
 
-    def run(self, host: str, http_port: int, grpc_port: int) -> None:
-        asyncio.run(self._run(host, http_port, grpc_port))
+    def run(self) -> None:
+        asyncio.run(self._run())
 
-    async def _run(self, host: str, http_port: int, grpc_port: int) -> None:
+    async def _run(self) -> None:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        async with listening(self._dataplane, host, http_port, grpc_port):
+        async with listening(self._dataplane, self._options):
             # A daemon, since a download cannot be interrupted and must not hold up the exit.
             threading.Thread(target=load_all, args=(self._dataplane,), name="smidgen-loader", daemon=True).start()
             try:
@@ -57,7 +74,7 @@ class Server:
 
     def _on_signal(self, number: int) -> None:
         patient = number == signal.SIGTERM and not self._dataplane.draining
-        self._deadline = time.monotonic() + (_DRAIN_SECONDS if patient else 0)
+        self._deadline = time.monotonic() + (self._options.drain_seconds if patient else 0)
         self._dataplane.draining = True
         log.info("%s: stopping, with %d open requests", signal.Signals(number).name, self._dataplane.open_requests)
 

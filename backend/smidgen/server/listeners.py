@@ -4,41 +4,69 @@ import asyncio
 import contextlib
 import logging
 import os
+import resource
 import socket
 import warnings
 from collections.abc import AsyncIterator, Iterator
 
+import grpc
 import uvicorn
 
-from smidgen.errors import ConfigError, SmidgenError
+from smidgen.errors import ConfigError
 from smidgen.server import metrics, rest, sdk
+from smidgen.server.access import Access, Tls
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.grpc_service import grpc_server
+from smidgen.server.http_connection import HttpConnection
+from smidgen.server.http_gate import HttpGate
+from smidgen.server.options import Options
+from smidgen.server.status import EXPECTED_ERRORS
 
 log = logging.getLogger(__name__)
 
 _CLOSE_SECONDS = 2  # for the last responses to be written
+_OPEN_FILES = 65536
 
 
 @contextlib.asynccontextmanager
-async def listening(dataplane: DataPlane, host: str, http_port: int, grpc_port: int) -> AsyncIterator[None]:
-    with _bind(host, http_port, "REST") as http_socket:
-        with _bind(host, grpc_port, "gRPC") as probe:  # gRPC itself does not say why it cannot bind
+async def listening(dataplane: DataPlane, options: Options) -> AsyncIterator[None]:
+    _allow_many_connections()
+    tls = options.access.tls
+    with _bind(options.host, options.http_port, "REST") as http_socket:
+        with _bind(options.host, options.grpc_port, "gRPC") as probe:  # gRPC itself does not say why it cannot bind
             grpc_address = _address(probe)
-        grpc = grpc_server(dataplane)
-        try:
-            grpc.add_insecure_port(grpc_address)
-        except RuntimeError:
-            raise ConfigError(f"cannot listen for gRPC on {grpc_address}") from None
-        await grpc.start()
-        http = _http_server(dataplane)
+        rpc = grpc_server(dataplane, options.access)
+        _add_port(rpc, grpc_address, tls)
+        await rpc.start()
+        http = _http_server(dataplane, options.access)
         serving = asyncio.create_task(http.serve([http_socket]))
-        log.info("Listening: REST on http://%s, gRPC on %s", _address(http_socket), grpc_address)
+        scheme = "https" if tls else "http"
+        log.info("Listening: REST on %s://%s, gRPC on %s", scheme, _address(http_socket), grpc_address)
         try:
             yield
         finally:
             http.should_exit = True
-            await asyncio.gather(serving, grpc.stop(_CLOSE_SECONDS))
+            await asyncio.gather(serving, rpc.stop(_CLOSE_SECONDS))
+
+
+def _allow_many_connections() -> None:
+    """A shell's usual limit of 1024 is less than the queue holds, and at the limit not even a probe is accepted."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower limit that it does not report
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _add_port(server: grpc.aio.Server, address: str, tls: Tls | None) -> None:
+    try:
+        if tls:
+            server.add_secure_port(address, grpc.ssl_server_credentials([(tls.key_pem, tls.cert_pem)]))
+        else:
+            server.add_insecure_port(address)
+    except RuntimeError:
+        hint = ": it may not support this kind of TLS key; RSA and ECDSA P-256 work" if tls else ""
+        raise ConfigError(f"cannot listen for gRPC on {address}{hint}") from None
 
 
 class _HttpServer(uvicorn.Server):
@@ -47,7 +75,7 @@ class _HttpServer(uvicorn.Server):
         yield  # the life cycle decides what a signal means
 
 
-def _http_server(dataplane: DataPlane) -> uvicorn.Server:
+def _http_server(dataplane: DataPlane, access: Access) -> uvicorn.Server:
     sdk.app.router.routes[:0] = [*rest.routes(dataplane), metrics.route(dataplane)]  # the first match wins
     repository = sdk.ModelRepositoryExtension(dataplane.model_registry)
     server = sdk.RESTServer("kserve.model_server:app", dataplane, repository, http_port=0, grace_period=_CLOSE_SECONDS)
@@ -55,9 +83,13 @@ def _http_server(dataplane: DataPlane) -> uvicorn.Server:
     logging.getLogger("uvicorn").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "ORJSONResponse is deprecated")  # KServe's choice, which no user can change
     server.create_application()
-    for error_type in (SmidgenError, sdk.ModelNotReady, sdk.ServerNotReady):
-        sdk.app.add_exception_handler(error_type, rest.error_response)  # KServe's log a traceback for each probe
-    return _HttpServer(server.config)
+    for error_type in (*EXPECTED_ERRORS, Exception):  # KServe's handlers log an error's text, and send it
+        sdk.app.add_exception_handler(error_type, rest.error_response)
+    config = server.config
+    config.app, config.http, config.ws = HttpGate(sdk.app, access, dataplane.large_requests), HttpConnection, "none"
+    config.load()
+    config.ssl = access.tls.context if access.tls else None
+    return _HttpServer(config)
 
 
 def _bind(host: str, port: int, protocol: str) -> socket.socket:

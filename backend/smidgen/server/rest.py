@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import to_json
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
@@ -17,7 +17,7 @@ from smidgen.errors import InvalidRequest
 from smidgen.server import adapter_api
 from smidgen.server.dataplane import DataPlane, Target
 from smidgen.server.predictor import Predictor
-from smidgen.server.status import MAX_REQUEST_BYTES, TooLarge, Unsupported, status_of
+from smidgen.server.status import Unsupported, status_of
 from smidgen.server.tensors import OUTPUTS, Input, read_inputs
 from smidgen.server.v2 import MODEL_VERSION, Call, check_output_parameters, json_object
 
@@ -34,6 +34,7 @@ _UNSUPPORTED = {
     "/v1/chat/completions": "the OpenAI API",
     "/openai/{rest:path}": "the OpenAI API",
 }
+_ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 408: {"connection": "close"}, 429: {"retry-after": "1"}}
 
 
 def routes(dataplane: DataPlane) -> list[Route]:
@@ -162,12 +163,7 @@ class _Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        try:
-            body = await _read_body(request)
-        except ClientDisconnect:
-            return
-        except TooLarge as error:
-            return await error_response(request, error)(scope, receive, send)
+        body = await request.body()  # HttpGate has it already
         # Once the body is read, the only message left to receive is that the client has gone.
         tasks = [asyncio.ensure_future(self._answer(request, body, send)), asyncio.ensure_future(receive())]
         try:
@@ -208,7 +204,7 @@ async def _send_events(events: AsyncGenerator[Json, None], send: Send) -> None:
 
 def error_response(request: Request, error: Exception) -> Response:
     status = status_of(error)
-    return Response(_json({"error": status.message}), status.http, media_type="application/json")
+    return Response(_json({"error": status.message}), status.http, _ERROR_HEADERS.get(status.http), "application/json")
 
 
 def _refusal(what: str) -> Handler:
@@ -216,15 +212,6 @@ def _refusal(what: str) -> Handler:
         raise Unsupported(f"{what} is not supported in this release")
 
     return refuse
-
-
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_REQUEST_BYTES:
-            raise TooLarge(f"the body is larger than {MAX_REQUEST_BYTES} bytes")
-    return bytes(body)
 
 
 def _parse(body_class: type[_Body], body: bytes) -> Any:

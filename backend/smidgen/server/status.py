@@ -1,16 +1,19 @@
 """The one mapping from a failure to what the caller is told."""
 
 import logging
-from typing import NamedTuple
+import traceback
+from typing import Literal, NamedTuple
 
 from grpc import StatusCode
 
+from smidgen import logs
 from smidgen.errors import InvalidRequest, NotReady, SmidgenError
 from smidgen.server import sdk
 
 log = logging.getLogger(__name__)
 
-MAX_REQUEST_BYTES = 16 * 2**20
+Outcome = Literal["ok", "invalid", "rejected", "unavailable", "failed", "cancelled"]
+
 _MAX_MESSAGE = 1000  # gRPC sends the message in a header, and drops a call whose headers are too large
 
 
@@ -18,8 +21,21 @@ class NotFound(SmidgenError):
     """There is no such model or version."""
 
 
+class Unauthenticated(SmidgenError):
+    def __init__(self) -> None:
+        super().__init__("the API key is missing or wrong; send it in the header Authorization, as Bearer KEY")
+
+
 class TooLarge(SmidgenError):
-    """The request is above MAX_REQUEST_BYTES."""
+    """The request is above the limit on size."""
+
+
+class TooSlow(SmidgenError):
+    """The caller took too long to send or to read."""
+
+
+class Overloaded(SmidgenError):
+    """There is no room for the request now."""
 
 
 class Unsupported(SmidgenError):
@@ -33,19 +49,40 @@ class Status(NamedTuple):
 
 
 # KServe's errors are here because a subclass's hooks may raise them.
-_STATUSES = [
-    ((InvalidRequest, sdk.InvalidInput), 400, StatusCode.INVALID_ARGUMENT),
-    ((NotFound, sdk.ModelNotFound), 404, StatusCode.NOT_FOUND),
-    ((TooLarge,), 413, StatusCode.RESOURCE_EXHAUSTED),
-    ((Unsupported,), 501, StatusCode.UNIMPLEMENTED),
-    ((NotReady, sdk.ModelNotReady, sdk.ServerNotReady), 503, StatusCode.UNAVAILABLE),
-    ((SmidgenError, sdk.InferenceError), 500, StatusCode.INTERNAL),
+_STATUSES: list[tuple[tuple[type[Exception], ...], int, StatusCode, Outcome]] = [
+    ((InvalidRequest, sdk.InvalidInput), 400, StatusCode.INVALID_ARGUMENT, "invalid"),
+    ((Unauthenticated,), 401, StatusCode.UNAUTHENTICATED, "invalid"),
+    ((NotFound, sdk.ModelNotFound), 404, StatusCode.NOT_FOUND, "invalid"),
+    ((TooSlow,), 408, StatusCode.DEADLINE_EXCEEDED, "invalid"),
+    ((TooLarge,), 413, StatusCode.RESOURCE_EXHAUSTED, "invalid"),
+    ((Overloaded,), 429, StatusCode.RESOURCE_EXHAUSTED, "rejected"),
+    ((Unsupported,), 501, StatusCode.UNIMPLEMENTED, "invalid"),
+    ((NotReady, sdk.ModelNotReady, sdk.ServerNotReady), 503, StatusCode.UNAVAILABLE, "unavailable"),
+    ((SmidgenError, sdk.InferenceError), 500, StatusCode.INTERNAL, "failed"),
 ]
+EXPECTED_ERRORS = tuple(error_type for types, *_ in _STATUSES for error_type in types)
 
 
 def status_of(error: Exception) -> Status:
-    for types, http, grpc in _STATUSES:
+    for types, http, grpc, _ in _STATUSES:
         if isinstance(error, types):
-            return Status(http, grpc, str(error)[:_MAX_MESSAGE])
-    log.error("A request failed unexpectedly", exc_info=error)
-    return Status(500, StatusCode.INTERNAL, f"internal error ({type(error).__name__}); the server's log has the cause")
+            return Status(http, grpc, logs.without_secrets(str(error))[:_MAX_MESSAGE])
+    log_unexpected(f"Request {logs.request_id.get()}".strip(), error)
+    return Status(500, StatusCode.INTERNAL, f"internal error ({type(error).__name__}); the server's log says where")
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    if not isinstance(error, Exception):
+        return "cancelled"
+    return next((outcome for types, _, _, outcome in _STATUSES if isinstance(error, types)), "failed")
+
+
+def log_unexpected(what: str, error: BaseException) -> None:
+    """Where it was raised, but not its text, which may quote a prompt or an answer."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.insert(0, link)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    frames = ("".join(traceback.format_tb(each.__traceback__)) + type(each).__name__ for each in chain)
+    log.error("%s failed unexpectedly, at:\n%s", what, "\nwhich led to:\n".join(frames))

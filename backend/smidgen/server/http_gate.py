@@ -1,0 +1,74 @@
+"""What every HTTP request passes before any route sees it, so that a route added later is covered too."""
+
+import asyncio
+import contextlib
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from smidgen import logs
+from smidgen.server import limits, request_ids
+from smidgen.server.access import Access
+from smidgen.server.rest import error_response
+from smidgen.server.status import Overloaded, TooLarge, TooSlow, Unauthenticated
+
+_PROBES = ("/v2/health/live", "/v2/health/ready")
+
+
+class HttpGate:
+    """Names the request, checks its key, and reads its body within the limits."""
+
+    def __init__(self, app: ASGIApp, access: Access, large_requests: limits.LargeRequests) -> None:
+        self._app = app
+        self._access = access
+        self._large_requests = large_requests
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        request = Request(scope, receive)
+        logs.request_id.set("")  # a task may inherit the context of the connection's last request
+        request_ids.name_request(request.headers.get(request_ids.HEADER))
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                named = request_ids.HEADER.encode(), logs.request_id.get().encode()
+                message["headers"] = [*message.get("headers", ()), named]
+            await send(message)
+
+        with self._large_requests.share() as share:
+            try:
+                is_probe = scope["method"] == "GET" and scope["path"] in _PROBES
+                body = b"" if is_probe else await self._admit(request, share)
+            except ClientDisconnect:
+                return
+            except (Unauthenticated, TooLarge, TooSlow, Overloaded) as error:
+                return await error_response(request, error)(scope, receive, send_with_id)
+            unread: list[Message] = [{"type": "http.request", "body": body}]
+
+            async def receive_again() -> Message:
+                return unread.pop() if unread else await receive()
+
+            # Starlette raises an error again after error_response has logged it, and uvicorn would log its text.
+            with contextlib.suppress(Exception):
+                await self._app(scope, receive_again, send_with_id)
+
+    async def _admit(self, request: Request, share: limits.Share) -> bytes:
+        if not self._access.admits(request.headers.get("authorization", "")):
+            raise Unauthenticated
+        limits.check_size(_declared_size(request.headers))
+        body = bytearray()
+        try:
+            async with asyncio.timeout(limits.CALLER_SECONDS):
+                async for chunk in request.stream():
+                    share.grow_to(len(body) + len(chunk))
+                    body += chunk
+        except TimeoutError:
+            raise TooSlow(f"the body did not arrive within {limits.CALLER_SECONDS} s") from None
+        await share.wait_for_turn()
+        return bytes(body)
+
+
+def _declared_size(headers: Headers) -> int:
+    return int(headers.get("content-length", 0))  # the HTTP parser has refused any that is not a number

@@ -1,0 +1,59 @@
+"""What one caller may cost the others. docs/protocol.md states each number."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+
+from smidgen.server.status import Overloaded, TooLarge
+
+MAX_REQUEST_BYTES = 16 * 2**20
+MAX_HEAD_BYTES = 64 * 2**10  # of an HTTP request's line and headers
+SMALL_REQUEST_BYTES = 64 * 2**10  # up to this, only the queue bounds their number, so large ones cannot crowd them out
+LARGE_REQUESTS_BYTES = 256 * 2**20  # all the others together, from their first byte to the end of their answer
+CALLER_SECONDS = 60  # to send a request, or to make room for the next part of an answer
+
+_PAUSE_SECONDS_PER_BYTE = 0.004 / 2**20  # about what parsing takes
+
+
+def check_size(size: int) -> None:
+    if size > MAX_REQUEST_BYTES:
+        raise TooLarge(f"the body is larger than {MAX_REQUEST_BYTES} bytes")
+
+
+class LargeRequests:
+    """Bounds the memory that large requests hold, and the share of the event loop that parsing them takes."""
+
+    def __init__(self) -> None:
+        self.held_bytes = 0
+        self.turn = asyncio.Lock()
+
+    @contextlib.contextmanager
+    def share(self) -> Iterator["Share"]:
+        share = Share(self)
+        try:
+            yield share
+        finally:
+            self.held_bytes -= share.size
+
+
+class Share:
+    """One request's part of them."""
+
+    def __init__(self, whole: LargeRequests) -> None:
+        self._whole = whole
+        self.size = 0
+
+    def grow_to(self, size: int) -> None:
+        check_size(size)
+        if size <= SMALL_REQUEST_BYTES:
+            return
+        if self._whole.held_bytes + size - self.size > LARGE_REQUESTS_BYTES:
+            raise Overloaded(f"other large requests fill the {LARGE_REQUESTS_BYTES} bytes for them; try again later")
+        self._whole.held_bytes += size - self.size
+        self.size = size
+
+    async def wait_for_turn(self) -> None:
+        """A parser holds the interpreter's lock, even on a thread. So between two large requests, others get time."""
+        if self.size:
+            async with self._whole.turn:
+                await asyncio.sleep(self.size * _PAUSE_SECONDS_PER_BYTE)

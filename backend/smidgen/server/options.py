@@ -1,0 +1,21 @@
+"""The settings of a server as a whole, checked before anything slow is imported or loaded."""
+
+from dataclasses import dataclass
+
+from smidgen.errors import ConfigError
+from smidgen.server.access import Access
+
+DRAIN_SECONDS = 25  # Kubernetes kills a pod 30 s after SIGTERM
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str
+    http_port: int
+    grpc_port: int
+    access: Access
+    drain_seconds: float
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.drain_seconds, int | float) and self.drain_seconds >= 0):
+            raise ConfigError(f"drain_seconds must be a number (at least 0), not {self.drain_seconds!r}")
