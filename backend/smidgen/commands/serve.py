@@ -40,7 +40,8 @@ def add_parser(subparsers: Any) -> None:
         metavar="NAME",
         help="a model of the repository to serve (repeatable; default: all), or the name to serve MODEL under",
     )
-    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
+    host = os.environ.get("SMIDGEN_HOST") or "127.0.0.1"
+    parser.add_argument("--host", default=host, help="the address to listen on (default: %(default)s)")
     for key, port in (("http_port", 8080), ("grpc_port", 8081)):
         parser.add_argument(*spellings(key), type=int, default=port, metavar="PORT", help="default: %(default)s")
     parser.add_argument("--predictor", metavar="MODULE:CLASS", help="a subclass of smidgen.Predictor to serve with")
