@@ -28,6 +28,15 @@ class _Awaited:
     scored: list[Sequence] = field(default_factory=list)
 
 
+@dataclass
+class _Blocked:
+    """The request that was last refused for lack of pages."""
+
+    sequence: Sequence
+    hits: int  # its leading pages that were cached
+    needed: int  # of the available pages
+
+
 class Scheduler:
     def __init__(
         self,
@@ -44,6 +53,8 @@ class Scheduler:
         self._free_rows = list(reversed(range(max_batch_size)))
         self._max_step_tokens, self._prefix_cache = max_step_tokens, prefix_cache
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._waiting_bare: OrderedDict[int, Sequence] = OrderedDict()  # those of them that have no adapter
+        self._blocked: _Blocked | None = None
         self._running: dict[int, Sequence] = {}  # the oldest first
         self._awaited: deque[_Awaited] = deque()
         self._preemptions = self._prefix_hit_tokens = 0
@@ -65,7 +76,7 @@ class Scheduler:
         )
 
     def submit(self, request: Submit) -> None:
-        self._waiting[request.request_id] = Sequence(request)
+        self._enqueue(Sequence(request), last=True)
 
     def abort(self, request_id: int) -> None:
         if sequence := self._running.get(request_id) or self._waiting.get(request_id):
@@ -130,20 +141,25 @@ class Scheduler:
         first = next(iter(self._waiting.values()))
         if not first.request.adapter or self._slots.has_room_for(first.request.adapter):
             return first
-        return next((sequence for sequence in self._waiting.values() if not sequence.request.adapter), None)
+        return next(iter(self._waiting_bare.values()), None)
 
     def _admit(self, sequence: Sequence, step: Step) -> bool:
         if not self._free_rows:
             return False
         if len(sequence.tokens) > self._short_context and not sequence.is_long:
             sequence.become_long()
-        hits = self._cached_prefix(sequence)
-        fresh = -(-len(sequence.tokens) // PAGE_SIZE) - len(hits)
         # Some room is left for the running requests to grow, or this one would soon be preempted.
-        if fresh + sum(map(self._pool.is_idle, hits)) + len(self._running) // 4 > self._pool.available:
+        room = self._pool.available - len(self._running) // 4
+        if self._is_still_blocked(sequence, room):
             return False
-        request = sequence.request
-        self._running[request.request_id] = self._waiting.pop(request.request_id)
+        hits = self._cached_pages(sequence, 0)
+        fresh = -(-len(sequence.tokens) // PAGE_SIZE) - len(hits)
+        if (needed := fresh + sum(map(self._pool.is_idle, hits))) > room:
+            self._blocked = _Blocked(sequence, len(hits), needed)
+            return False
+        request, self._blocked = sequence.request, None
+        self._dequeue(sequence)
+        self._running[request.request_id] = sequence
         for page in hits:
             self._pool.share(page)
         sequence.row, sequence.pages = self._free_rows.pop(), hits + [self._pool.take() for _ in range(fresh)]
@@ -166,11 +182,21 @@ class Scheduler:
         )
         return True
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+    def _is_still_blocked(self, sequence: Sequence, room: int) -> bool:
+        """Looks only at what was cached since the last step, or a long prompt would be walked again in each."""
+        blocked = self._blocked
+        if blocked is None or blocked.sequence is not sequence:
+            return False
+        gained = len(self._cached_pages(sequence, blocked.hits))
+        blocked.hits += gained
+        blocked.needed -= gained
+        return blocked.needed > room
+
+    def _cached_pages(self, sequence: Sequence, start: int) -> list[int]:
         # The last token must be computed for its logits, and so must each token that is still to be scored.
         reusable = sequence.scored if sequence.scored < sequence.to_score else len(sequence.tokens) - 1
         pages = []
-        for index in range(reusable // PAGE_SIZE if self._prefix_cache else 0):
+        for index in range(start, reusable // PAGE_SIZE if self._prefix_cache else 0):
             if (page := self._pool.find(sequence.page_key(index))) is None:
                 break
             pages.append(page)
@@ -227,12 +253,20 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self._release(sequence)
-        self._waiting[sequence.request.request_id] = sequence
-        self._waiting.move_to_end(sequence.request.request_id, last=False)
+        self._enqueue(sequence, last=False)
+
+    def _enqueue(self, sequence: Sequence, last: bool) -> None:
+        for line in (self._waiting,) if sequence.request.adapter else (self._waiting, self._waiting_bare):
+            line[sequence.request.request_id] = sequence
+            line.move_to_end(sequence.request.request_id, last)
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        del self._waiting[sequence.request.request_id]
+        self._waiting_bare.pop(sequence.request.request_id, None)
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.is_over = True
         if sequence.row >= 0:
             self._release(sequence)
         else:
-            del self._waiting[sequence.request.request_id]
+            self._dequeue(sequence)
