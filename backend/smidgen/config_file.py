@@ -95,8 +95,9 @@ def _compose(path: Path) -> yaml.Node | None:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     # YAML tells its encodings apart as JSON does. Bytes of another one do no harm in a comment.
     text = content.decode(json.detect_encoding(content), errors="replace")
+    text = text.expandtabs().replace("\N{NO-BREAK SPACE}", " ")  # the second comes with text from a web page
     try:
-        return yaml.compose(text.expandtabs(), yaml.SafeLoader)
+        return yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
