@@ -11,7 +11,7 @@ from smidgen.config import ModelConfig
 from smidgen.engine.tokenizer import Tokenizer
 from smidgen.group import Group
 from smidgen.model.config_json import read_spec
-from smidgen.runner.startup import _choose_dtype
+from smidgen.plan.limits import choose_dtype
 from smidgen.weights import IntWeight
 from support.core import Core, prompt_of
 from support.families import COMMON, CONFIGS, SHORT_CONTEXT, write_config, write_model
@@ -147,4 +147,4 @@ def test_longrope_follows_each_requests_own_length(tmp_path, device, dtype):
 def test_only_gemma_is_kept_from_the_float16_that_its_config_names(tmp_path, monkeypatch, family, capability, dtype):
     write_config(tmp_path, COMMON | CONFIGS[family] | {"torch_dtype": "float16"})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert _choose_dtype(ModelConfig(model=str(tmp_path)), read_spec(tmp_path), Group(torch.device("cuda"))) == dtype
+    assert choose_dtype(ModelConfig(model=str(tmp_path)), read_spec(tmp_path), Group(torch.device("cuda"))) == dtype
