@@ -84,13 +84,14 @@ class _Reader:
         down_key, up_key = (f"{_PREFIX}{module}.{end}" for end in (_EMBEDDING_PAIR if is_embedding else _LINEAR_PAIR))
         if down_key not in self.unread and up_key not in self.unread:
             return None
-        rank, scale = self._settings.rank_of(module), self._settings.scale_of(module)
+        rank = self._settings.rank_of(module)
         saved = self.unread.get(down_key)
         if saved is not None and saved.dim() == 2 and len(saved) != rank:
             raise self.error(f"tensor {down_key} has rank {len(saved)}, but r and rank_pattern give it {rank}")
         if rank > self._max_rank:
             raise self.error(f"tensor {down_key} has rank {rank}, over max_adapter_rank ({self._max_rank})")
         down, unscaled_up = self._take(down_key, (rank, inputs)), self._take(up_key, (outputs, rank))
+        scale = self._settings.scale_of(module)
         up = unscaled_up.float() * scale
         if not is_finite(up):
             raise self.error(f"tensor {up_key} overflows at the scale that lora_alpha gives it ({scale:g})")

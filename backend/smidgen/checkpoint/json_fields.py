@@ -27,5 +27,5 @@ def check_regex(pattern: str) -> None:
     """For a validator."""
     try:
         re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None

@@ -117,6 +117,11 @@ class Family(BaseModel, allow_inf_nan=False):
 
     def spec(self) -> ModelSpec:
         """Raises ValueError if the keys do not fit together."""
+        for key, size in self:  # work is done by these sizes before any tensor can show them wrong
+            is_count = key.endswith(("layers", "heads", "head_dim", "experts"))
+            most = 2**13 if is_count else 2**24 if key.endswith("size") else 2**31 - 1
+            if isinstance(size, int) and abs(size) > most:
+                raise ValueError(f"{key} is {size}, which is beyond any model: at most {most} is allowed")
         heads, head_size = self.num_attention_heads, self.head_dim or self.hidden_size // self.num_attention_heads
         if heads % self.kv_heads:
             raise ValueError(f"num_key_value_heads ({self.kv_heads}) must divide num_attention_heads")

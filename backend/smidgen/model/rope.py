@@ -39,6 +39,10 @@ class Rope(BaseModel, frozen=True, allow_inf_nan=False):
             raise ValueError(f"{self.rope_type} rope scaling needs {', '.join(sorted(missing))}")
         if self.rope_type == "default" and self.factor != 1:
             raise ValueError(f"factor {self.factor} needs a rope_type: linear, llama3 or yarn")
+        for key, value in self:
+            for number in value if isinstance(value, tuple) else [value]:
+                if isinstance(number, int | float) and number and not 1e-18 <= number <= 1e18:
+                    raise ValueError(f"{key} has {number}, which is not between 1e-18 and 1e18")
         return self
 
     @property
