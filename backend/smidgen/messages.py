@@ -2,8 +2,8 @@
 
 The engine runs `python -m smidgen.worker FD`, where FD is one end of a socket pair, and both wrap their end in a
 `multiprocessing.connection.Connection`. The engine sends Load, then any number of Submit, Abort and AskStats. The
-worker answers with Progress and Log until Ready, then with Outputs and Stats. Failed is its last word. It exits
-when the engine's end closes.
+worker answers with Progress, Trial and Log until Ready, then with Outputs and Stats, and sends a Pulse throughout.
+Failed is its last word. It exits when the engine's end closes.
 
 With several ranks, each has such a connection (over TCP, if it is on another machine), and only rank 0 is sent
 requests. While they start, the engine passes each Posted on to all of them.
@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from smidgen.config import ModelConfig
-from smidgen.errors import SmidgenError
+from smidgen.errors import EngineError, SmidgenError
 from smidgen.sampling import SamplingParams
 
 FinishReason = Literal["stop", "length"]
+Trust = Literal["all", "faults", "none"]  # which cached verdicts on kernels stand
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Load:
     folder: Path
     device_share: float = 1  # of the default memory fraction, where several models share a device
     place: Place | None = None  # unless it is alone
+    faulty_kernels: dict[str, str] = field(default_factory=dict)  # they have ended a worker, for this cause
+    trust: Trust = "all"
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,33 @@ class Progress:
     phase: str
     done: int
     total: int
+    unit: str = ""
+
+    @property
+    def count(self) -> str:
+        return f"{self.done} of {self.total} {self.unit}".strip() if self.total > 1 else ""
+
+    def __str__(self) -> str:
+        return f"{self.phase} ({self.count})" if self.count else self.phase
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A kernel is about to run in its self-test. With no kernel: it has returned, and the device is sound."""
+
+    kernel: str = ""
+    problem: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kernel} {self.problem}".strip()
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """From a thread of its own, several times a second."""
+
+    step: int | None = None  # counts up from 1; None while there is nothing to do
+    where: str = ""  # the main thread is
 
 
 @dataclass(frozen=True)
@@ -163,6 +193,9 @@ class Ready:
     step_weight_bytes: int  # what one step reads: all weights but an untied embedding table
     kernels: dict[str, str]  # operation: the kernel that runs it
     fallbacks: list[str]  # each kernel that failed its self-test, with the cause
+    compile_seconds: float = 0  # or loading compiled kernels
+    self_test_seconds: float = 0  # beyond that
+    files_digest: str = ""
 
 
 @dataclass
@@ -189,10 +222,14 @@ class Stats:
     adapter_slots_in_use: int = 0
 
 
+class Crash(EngineError):
+    """A worker has ended, hung or lost its device by its own doing. During a Trial, that is the kernel's fault."""
+
+
 @dataclass(frozen=True)
 class Failed:
     error: SmidgenError
 
 
 ToWorker = Load | Posted | Submit | Abort | AskStats | LoadAdapter | WeightsPiece | DropAdapter
-FromWorker = Posted | Progress | Log | Ready | Outputs | AdapterLoaded | Stats | Failed
+FromWorker = Posted | Progress | Trial | Pulse | Log | Ready | Outputs | AdapterLoaded | Stats | Failed

@@ -60,7 +60,7 @@ def test_triton_stands_behind_gluon(tmp_path, monkeypatch):
     write_gptq_llama(tmp_path)
     ready = Core(tmp_path, "cuda", dtype="float16").ready
     assert ready.kernels["int_matmul"] == "triton"
-    assert ready.fallbacks[0].startswith("gluon int_matmul")
+    assert ready.fallbacks[0].startswith("gluon.int_matmul")
 
 
 @pytest.mark.gpu

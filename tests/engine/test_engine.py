@@ -160,7 +160,7 @@ def test_generate_works_inside_a_running_loop(engine):
 def test_the_life_of_a_worker(tiny_llama, tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise SystemExit('the current directory is on the import path')")
     monkeypatch.chdir(tmp_path)
-    engine = Engine(tiny_llama, device="cpu", max_context=32, kv_cache_tokens=64)
+    engine = Engine(tiny_llama, device="cpu", max_context=32, kv_cache_tokens=64, max_restarts=0)
     with pytest.raises(NotReady, match="start the engine first"):
         engine.generate("a")
     others = psutil.Process().children()
@@ -179,10 +179,7 @@ def test_the_life_of_a_worker(tiny_llama, tmp_path, monkeypatch):
             return await asyncio.gather(*tasks, return_exceptions=True)
 
         assert {(type(error), str(error)) for error in asyncio.run(killed())} == {
-            (
-                EngineError,
-                "the worker process was killed by signal SIGKILL (a common cause: the host ran out of memory)",
-            )
+            (EngineError, "while serving: the worker process was killed by signal SIGKILL, which came from outside")
         }
         assert not engine.ready
         with pytest.raises(NotReady, match="SIGKILL"):

@@ -80,7 +80,7 @@ def test_three_ranks_answer_as_one_until_one_is_killed(tiny_llama, device, caplo
             ranks[2].kill()
             await asyncio.wait_for(call, 4)
 
-        with pytest.raises(EngineError, match=f"^rank 2: {KILLED}"):
+        with pytest.raises(EngineError, match=f"^rank 2, while serving: {KILLED}"):
             asyncio.run(killed())
         wait_for(lambda: all(map(is_gone, ranks.values())), 4)
 
@@ -115,7 +115,7 @@ def test_a_rank_that_is_killed_while_loading(tiny_llama):
         start = pool.submit(Engine(tiny_llama, device="cpu", tensor_parallel=2).start)
         workers = wait_for(lambda: len(new := set(psutil.Process().children()) - others) == 2 and new)
         max(workers, key=lambda worker: worker.pid).kill()
-        with pytest.raises(EngineError, match=rf"^rank \d: {KILLED}"):
+        with pytest.raises(EngineError, match=rf"^rank \d, while starting a worker: {KILLED}"):
             start.result(60)
     assert all(map(is_gone, workers))
 

@@ -86,7 +86,7 @@ def test_the_life_of_a_cluster(hub, tmp_path, monkeypatch, caplog):
             start.result(180)
 
         injected = {"TENSOR_PARALLEL_SIZE": "2", "PIPELINE_PARALLEL_SIZE": "1", "RAY_ADDRESS": nodes.address}
-        command = serve_command("org/model", "--device", "cpu", "--max-context", "128")
+        command = serve_command("org/model", "--device", "cpu", "--max-context", "128", "--max-restarts", "0")
         with launched(command, env=injected | own_cache("server")) as server:
             server.wait_until_ready()
             ranks = re.findall(rf"rank (\d) on {NODE}: process (\d+)", server.log)
@@ -107,7 +107,9 @@ def test_the_life_of_a_cluster(hub, tmp_path, monkeypatch, caplog):
             [lost] = [rank for rank, worker in workers.items() if second in worker.parents()]
             lose(second)
             assert server.process.wait(20) == 1
-            assert re.match(f"model: rank {lost} on {NODE}: its node was lost", server.log.splitlines()[-1])
+            assert re.match(
+                f"model: rank {lost} on {NODE}, while serving: its node was lost", server.log.splitlines()[-1]
+            )
             assert psutil.wait_procs(workers.values(), 10)[1] == []
 
 

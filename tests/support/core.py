@@ -29,7 +29,9 @@ class Core:
     def __init__(self, folder, device="cpu", **config):
         batch = min(16, config.get("max_step_tokens", 16))
         config = {"kv_cache_tokens": 4096, "max_batch_size": batch, "max_step_tokens": 256} | config
-        self.loop = Loop(Load(ModelConfig(model=str(folder), device=device, **config), folder), lambda progress: None)
+        self.loop = Loop(
+            Load(ModelConfig(model=str(folder), device=device, **config), folder, trust="none"), lambda _: None
+        )
         self.ready, self.stats = self.loop.ready, self.loop.scheduler.stats
         self._ids = itertools.count()
 

@@ -12,7 +12,7 @@ import torch
 from smidgen.config import ModelConfig
 from smidgen.group import Group
 from smidgen.messages import Load, LoadAdapter, Ready
-from smidgen.ops.selection import Selector
+from smidgen.ops.selector import Selector
 from smidgen.runner.startup import start_runner
 from smidgen.sampling import SamplingParams
 from smidgen.step import LAST_SAMPLED, NO_ADAPTER, Admission, Step

@@ -2,12 +2,17 @@
 
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from huggingface_hub import constants, errors, hf_hub_download, model_info
+from tqdm import tqdm
 
 from smidgen.config import ModelConfig, is_written_as_path
+from smidgen.engine.patience import unless_stalled
 from smidgen.errors import CheckpointError, ConfigError, SmidgenError
+from smidgen.messages import Progress
 from smidgen.model_files import SETTINGS_FILES, WEIGHT_INDEX_SUFFIX, shard_names, weight_entries
 
 log = logging.getLogger(__name__)
@@ -24,8 +29,41 @@ _SMALL_FILES = {
 _OLDER_VOCABULARIES = {"merges.txt", "tokenizer.model", "vocab.json"}  # needed only without tokenizer.json
 _LOG_IN = "set HF_TOKEN to the token of an account that has access"
 
+T = TypeVar("T")
+Report = Callable[[Progress], None]
 
-def model_folder(config: ModelConfig) -> Path:
+_signs_of_life = 0  # of any download in this process
+
+
+def fetch_file(repo: str, name: str, report: Report = lambda progress: None, **options: Any) -> str:
+    """hf_hub_download, with its progress going to `report` and to `downloading`."""
+
+    class Bar(tqdm):
+        def __init__(self, total: int | None = None, initial: int = 0, **_: Any) -> None:
+            super().__init__(total=total, initial=initial, disable=True)
+
+        def update(self, n: float | None = 1) -> None:
+            self.update_transfer(n)
+            self.n += int(n or 0)
+            report(Progress(f"downloading {name}", self.n >> 20, (self.total or 0) >> 20, "MiB"))
+
+        def update_transfer(self, n: float | None) -> None:
+            """Xet's bytes arrive long before they are written."""
+            global _signs_of_life
+            _signs_of_life += 1
+
+        def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
+            pass
+
+    return hf_hub_download(repo, name, tqdm_class=Bar, **options)
+
+
+def downloading(phase: str, work: Callable[[], T], config: ModelConfig) -> T:
+    """Times out when no byte has come for stall_timeout."""
+    return unless_stalled(phase, work, config.stall_timeout, lambda: _signs_of_life)
+
+
+def model_folder(config: ModelConfig, report: Report = lambda progress: None) -> Path:
     path = os.path.expanduser(config.model)
     if os.path.isdir(path):
         if config.revision:
@@ -36,17 +74,19 @@ def model_folder(config: ModelConfig) -> Path:
     if is_written_as_path(config.model):
         raise CheckpointError(f"there is no folder {config.model}")
     try:
-        return _download(config.model, config.revision)
+        return downloading(
+            f"downloading {config.model}", lambda: _download(config.model, config.revision, report), config
+        )
     except SmidgenError:
         raise
     except Exception as error:  # the hub client also lets its HTTP library's errors through
         raise CheckpointError(explain(error, config.model, config.revision)) from None
 
 
-def _download(repo: str, revision: str | None) -> Path:
+def _download(repo: str, revision: str | None, report: Report) -> Path:
     log.info("Fetching %s%s", repo, f" at {revision}" if revision else "")
     # This resolves the revision, from the cache if need be. All other files then come from that one commit.
-    folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
+    folder = Path(fetch_file(repo, "config.json", revision=revision)).parent
     commit = folder.name
     try:
         listed = model_info(repo, revision=commit, timeout=constants.DEFAULT_REQUEST_TIMEOUT).siblings or []
@@ -62,7 +102,7 @@ def _download(repo: str, revision: str | None) -> Path:
         for number, name in enumerate(wanted, 1):
             if not (folder / name).exists():
                 log.info("Downloading %s (%d of %d)", name, number, len(wanted))
-                hf_hub_download(repo, name, revision=commit, local_files_only=offline)
+                fetch_file(repo, name, report, revision=commit, local_files_only=offline)
 
     small = _SMALL_FILES if "tokenizer.json" in names else _SMALL_FILES | _OLDER_VOCABULARIES
     fetch(sorted(names & small))

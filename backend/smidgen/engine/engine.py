@@ -1,41 +1,28 @@
 """The Engine: one model in worker processes, for any number of requests at once."""
 
 import asyncio
-import collections
 import contextlib
 import copy
 import itertools
 import logging
 import os
 import threading
-import time
 from collections.abc import AsyncGenerator, Collection
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from smidgen.config import ModelConfig
 from smidgen.engine.adapters.background import Job
 from smidgen.engine.adapters.registry import Registry, unknown_adapter
 from smidgen.engine.answer import Answer
-from smidgen.engine.download import model_folder
-from smidgen.engine.streams import Stream, Streams
+from smidgen.engine.download import downloading, model_folder
+from smidgen.engine.patience import unless_stalled
+from smidgen.engine.streams import Stream
+from smidgen.engine.supervisor import Supervisor
+from smidgen.engine.switchboard import Switchboard
 from smidgen.engine.tokenizer import Tokenizer
-from smidgen.engine.workers import Workers
 from smidgen.errors import ConfigError, InvalidRequest, NotReady, SmidgenError
-from smidgen.messages import (
-    Abort,
-    AdapterLoaded,
-    AdapterUse,
-    AskStats,
-    FromWorker,
-    Log,
-    Outputs,
-    Progress,
-    Ready,
-    Stats,
-    Submit,
-    ToWorker,
-)
+from smidgen.messages import AdapterUse, Load, Ready, Stats, Submit
 from smidgen.request import Delta, Request
 from smidgen.sampling import SamplingParams
 
@@ -43,7 +30,6 @@ log = logging.getLogger(__name__)
 
 _INLINE_CHARACTERS = 1000  # a longer prompt is tokenized on a thread; for a shorter one the hop would cost more
 _CHARACTERS_PER_TOKEN = 16  # more than ordinary text has
-_PROGRESS_SECONDS = 2
 
 
 class Engine:
@@ -58,28 +44,23 @@ class Engine:
             keys: dict[str, Any] = {"model": config}
             self.config = ModelConfig(**keys | config_keys)
         self.device_share = 1.0  # of the default memory_fraction; a server sets this before start()
-        self.restarts = 0  # how many times its workers have been started again
-        self.failure: SmidgenError | None = None  # why it does not serve and never will again
-        self._info: Ready | None = None
-        self._workers = Workers(self._on_message, self._end)
-        self._adapters: Registry | None = None
-        self._loaded: Future[Ready] = Future()
-        self._stats_waiters: collections.deque[Future[Stats]] = collections.deque()
-        self._streams = Streams(abort=lambda request_id: self._send(Abort(request_id)))
+        self.retest_kernels = False  # whatever verdicts are cached
+        self._switchboard = Switchboard()
+        self._supervisor = Supervisor(self._switchboard)
+        self._has_started = False
         self._request_ids = itertools.count()
-        self._last_progress = "", 0.0
         self._start_lock = threading.Lock()
-        self._failure_lock = threading.Lock()  # nothing begins to wait for the worker once `failure` is set
 
     def start(self) -> Self:
         """Download and load the model, and return when it is ready."""
         with self._start_lock:
-            if self._info is None and self.failure is None:
+            if not self._has_started and self.failure is None:
                 try:
-                    self._load()
+                    with self._switchboard.display:
+                        self._load()
                 except BaseException as error:
                     if isinstance(error, SmidgenError):
-                        self._end(error)
+                        self._switchboard.on_end(error)
                     self.close()
                     raise
         self.check_ready()
@@ -87,8 +68,9 @@ class Engine:
 
     def close(self) -> None:
         """Fail open requests and stop the workers. Also interrupts a start() on another thread."""
-        self._end(NotReady("the engine was closed"))
-        self._workers.stop(at_once=self._info is None)
+        was_ready = self.ready
+        self._switchboard.on_end(NotReady("the engine was closed"))
+        self._supervisor.stop(at_once=not was_ready)
         if self._adapters:
             self._adapters.join()
 
@@ -100,35 +82,44 @@ class Engine:
 
     @property
     def ready(self) -> bool:
-        return self._info is not None and self.failure is None
+        return self._has_started and self._switchboard.workers is not None
+
+    @property
+    def failure(self) -> SmidgenError | None:
+        """Why it does not serve and never will again."""
+        return self._switchboard.failure
+
+    @property
+    def restarts(self) -> int:
+        """How many times its workers have been started again."""
+        return self._supervisor.restarts
 
     def check_ready(self) -> None:
-        if self.failure:
-            raise NotReady(f"the model has stopped: {self.failure}")
-        if self._info is None:
-            raise NotReady("the model is not loaded: start the engine first")
+        self._switchboard.serving()
+        if not self._has_started:
+            raise NotReady("the model is still loading")
 
     @property
     def info(self) -> Ready:
         """The model as it was loaded."""
-        if self._info is None:
+        if not self._has_started:
             self.check_ready()
-        assert self._info
-        return self._info
+        assert self._switchboard.info
+        return self._switchboard.info
 
     def stats(self, timeout: float | None = None) -> Stats:
         """Ask the worker, which answers between two steps."""
-        waiter: Future[Stats] = Future()
-        with self._failure_lock:
-            self.check_ready()
-            self._stats_waiters.append(waiter)
-            self._send(AskStats())
-        return waiter.result(timeout)
+        self.check_ready()
+        return self._switchboard.ask_stats().result(timeout)
+
+    @property
+    def _adapters(self) -> Registry | None:
+        return self._switchboard.adapters
 
     @property
     def adapter_names(self) -> Collection[str]:
         """Those of the config and of load_adapter(), but not those that requests found in adapter_sources."""
-        return self._adapters.names if self._adapters and self._info else self.config.adapters.keys()
+        return self._adapters.names if self._adapters and self._has_started else self.config.adapters.keys()
 
     @property
     def adapters(self) -> Registry:
@@ -167,6 +158,7 @@ class Engine:
 
     async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
         """The answer, part by part. Leaving or cancelling the stream frees the request."""
+        workers = self._switchboard.serving()
         request = await self.prepare(request)
         ids, sampling = request.prompt_ids or [], request.sampling
         stop_ids = frozenset(sampling.stop_token_ids)
@@ -178,17 +170,15 @@ class Engine:
         try:
             adapter = await lease.answered() if lease else None
             stream = Stream(Answer(self.tokenizer, sampling, len(ids)), on_over=release)
-            with self._failure_lock:
-                self.check_ready()
-                self._streams.add(request_id, stream)
-            self._send(Submit(request_id, ids, sampling, self._max_tokens(len(ids), sampling), stop_ids, adapter))
+            submit = Submit(request_id, ids, sampling, self._max_tokens(len(ids), sampling), stop_ids, adapter)
+            self._switchboard.submit(workers, submit, stream)
             finished = False
             while not finished:
                 delta = await stream.next_delta()
                 finished = delta.finish_reason is not None
                 yield delta
         finally:
-            self._streams.abort(request_id)
+            self._switchboard.streams.abort(request_id)
             release()
 
     def generate(self, prompt: str | list[int] | Request, **sampling: Any) -> Delta:
@@ -253,55 +243,24 @@ class Engine:
                 raise InvalidRequest(f"{field} has the token id {token_id}; this model's ids are 0 to {size - 1}")
 
     def _load(self) -> None:
-        with self._failure_lock:
-            if self.config.uses_adapters and self.failure is None:
-                self._adapters = Registry(self.config, self._send)
-        if self._adapters:
-            self._adapters.fetch_configured()
-        folder = model_folder(self.config)
+        config, board = self.config, self._switchboard
+        with board.lock:
+            if config.uses_adapters and self.failure is None:
+                board.adapters = Registry(config, board.send)
+        if board.adapters:
+            downloading("fetching adapters", board.adapters.fetch_configured, config)
+        folder = model_folder(config, board.display.show)
+        self._supervisor.start(Load(config, folder, self.device_share, trust="none" if self.retest_kernels else "all"))
         try:
-            self._workers.start(self.config, folder, self.device_share)
+            self.tokenizer = unless_stalled("loading the tokenizer", lambda: Tokenizer(folder), config.stall_timeout)
         except SmidgenError as error:
-            raise copy.copy(self.failure or error) from None  # close() may be what ended it
-        self.tokenizer = Tokenizer(folder)
-        info = self._loaded.result()
-        if self._adapters:
-            self._adapters.check_configured()
-        self._info = info
-
-    def _send(self, message: ToWorker) -> None:
-        self._workers.send(message)
-
-    def _on_message(self, message: FromWorker) -> None:
-        match message:
-            case Outputs():
-                self._streams.deliver(message)
-            case AdapterLoaded() if self._adapters:
-                self._adapters.on_loaded(message)
-            case Log(level, text):
-                log.log(level, "%s", text)
-            case Progress(phase, done, total):
-                last_phase, last_time = self._last_progress
-                if phase != last_phase or time.monotonic() - last_time >= _PROGRESS_SECONDS:
-                    self._last_progress = phase, time.monotonic()
-                    log.info("%s", f"{phase}: {done} of {total}" if total > 1 else phase)
-            case Ready() | Stats():
-                with self._failure_lock:
-                    if self.failure is None and isinstance(message, Ready):
-                        self._loaded.set_result(message)
-                    elif self.failure is None and isinstance(message, Stats):
-                        self._stats_waiters.popleft().set_result(message)
-
-    def _end(self, cause: SmidgenError) -> None:
-        """Fail everything that waits for the worker. The first cause stands."""
-        with self._failure_lock:
-            if self.failure:
-                return
-            self.failure = cause
-        self._streams.fail_all(cause)
-        if self._adapters:
-            self._adapters.stop(cause)
-        waiters: list[Future[Any]] = [self._loaded, *self._stats_waiters]
-        for waiter in waiters:
-            if not waiter.done():
-                waiter.set_exception(copy.copy(cause))
+            raise copy.copy(self.failure or error) from None  # the workers say more of a damaged config.json
+        board.loaded.result()
+        if board.adapters:
+            registry = board.adapters
+            unless_stalled(
+                "checking adapters", registry.check_configured, config.stall_timeout, lambda: registry.checked
+            )
+        self._has_started = True
+        times = self.info.compile_seconds, self.info.self_test_seconds
+        log.info("The kernels took %.1f s to compile or load, and %.1f s more to test", *times)

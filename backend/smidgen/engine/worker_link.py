@@ -19,7 +19,9 @@ _PIECE_BYTES = 1 << 18
 class Process(Protocol):
     def kill(self) -> None: ...
 
-    def wait(self) -> str:
+    def is_stopped(self) -> bool: ...
+
+    def wait(self) -> EngineError:
         """Return how it ended, within seconds."""
 
 
@@ -89,7 +91,7 @@ class WorkerLink:
         except Exception as error:  # if this thread ended in silence, every request would hang
             cause = EngineError(f"cannot handle a message from the worker: {error!r}")
         self._hang_up()
-        self._on_end(cause or EngineError(self._process.wait()))
+        self._on_end(cause or self._process.wait())
         self._process.wait()
         self._outbox.put(None)
         self._writer.join()

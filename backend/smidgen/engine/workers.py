@@ -8,51 +8,91 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from smidgen.config import ModelConfig, check_degree
+from smidgen.config import check_degree
 from smidgen.engine.cluster.client import InCluster
 from smidgen.engine.placement import OnThisMachine, Placement, Started
+from smidgen.engine.watchdog import Activity, Watchdog
 from smidgen.engine.worker_link import WorkerLink
-from smidgen.errors import NotReady, SmidgenError
-from smidgen.messages import AdapterLoaded, FromWorker, Load, LoadAdapter, Log, Place, Posted, Progress, Ready, ToWorker
+from smidgen.errors import ConfigError, EngineError, SmidgenError
+from smidgen.messages import (
+    AdapterLoaded,
+    Crash,
+    FromWorker,
+    Load,
+    LoadAdapter,
+    Log,
+    Place,
+    Posted,
+    Progress,
+    Pulse,
+    Ready,
+    ToWorker,
+    Trial,
+)
 from smidgen.model_files import read_json
+
+
+class KernelFault(EngineError):
+    """A kernel has ended its worker during its self-test."""
+
+    kernel: str
+    verdict: str
 
 
 class Workers:
     """Calls `on_message` for each message and `on_end` once, with the first cause. When one ends, all do."""
 
-    def __init__(self, on_message: Callable[[FromWorker], None], on_end: Callable[[SmidgenError], None]) -> None:
-        self._on_message, self._on_end = on_message, on_end
+    def __init__(
+        self, load: Load, on_message: Callable[[FromWorker], None], on_end: Callable[[SmidgenError], None]
+    ) -> None:
+        self.load, self._on_message, self._on_end = load, on_message, on_end
         self._links: list[WorkerLink] = []
+        self._watchdog = Watchdog(load.config, on_message, self._end)
         self._placement: Placement | None = None
         self._names: list[str] = []
-        self._is_named = False  # a lone worker on this machine needs no name
         self._ready: dict[int, Ready] = {}
         self._said_by: dict[Log | Progress, set[int]] = collections.defaultdict(set)  # what not all have said yet
         self._adapter_answers: dict[int, list[AdapterLoaded]] = collections.defaultdict(list)
         self._is_over = False
-        self._cause: SmidgenError | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
-    def start(self, config: ModelConfig, folder: Path, device_share: float) -> None:
+    def start(self) -> None:
+        """A failure goes to `on_end`."""
+        try:
+            self._start()
+        except SmidgenError as error:
+            self.fail(error)
+        except Exception as error:  # such as a lack of descriptors
+            self.fail(EngineError(f"cannot start the workers: {error!r}"))
+
+    def fail(self, cause: SmidgenError) -> None:
+        self._end(None, cause)
+
+    def _start(self) -> None:
+        config = self.load.config
         if config.tensor_parallel > 1:
-            _check_heads(config.tensor_parallel, folder)
+            _check_heads(config.tensor_parallel, self.load.folder)
         with self._lock:
-            self._check_wanted()
-            self._placement = (InCluster if config.ray_address else OnThisMachine)(config, folder)
-        self._is_named = config.tensor_parallel > 1 or bool(config.ray_address)
+            if self._is_over:
+                return
+            self._placement = (InCluster if config.ray_address else OnThisMachine)(config, self.load.folder)
         workers: list[Started] = []
         for rank, worker in enumerate(self._placement.start()):
             workers.append(worker)
             with self._lock:
                 self._names.append(f"rank {rank}" + f" on {worker.node}" * bool(worker.node))
+                self._watchdog.ranks.append(Activity(worker.process))
                 on_message, on_end = functools.partial(self._hear, rank), functools.partial(self._end, rank)
                 self._links.append(WorkerLink(worker.process, worker.socket, on_message, on_end))
-        self._check_wanted()
+            if self._is_over:
+                return self.stop(at_once=True)
+        self._on_message(self._watchdog.ranks[0].progress)
+        self._watchdog.start()
         addresses, secret = [worker.address for worker in workers], secrets.token_bytes(32)
         for rank, (worker, link) in enumerate(zip(workers, self._links, strict=True)):
             neighbours = [other for other in range(len(workers)) if workers[other].node == worker.node]
             place = Place(rank, addresses, neighbours.index(rank), len(neighbours), secret)
-            load = Load(config, worker.folder, device_share, place if len(workers) > 1 else None)
+            load = dataclasses.replace(self.load, folder=worker.folder, place=place if len(workers) > 1 else None)
             if worker.has_own_gpu:  # it must use that GPU, and may use all of it
                 load = dataclasses.replace(load, config=config.replace(device="cuda"), device_share=1)
             link.send(load)
@@ -65,6 +105,7 @@ class Workers:
         """Return when the processes are gone."""
         with self._lock:
             self._is_over, links = True, self._links.copy()
+        self._watchdog.stop()
         for link in links:
             link.stop(at_once)
         for link in links:
@@ -72,22 +113,18 @@ class Workers:
         if self._placement:
             self._placement.release()
 
-    def _check_wanted(self) -> None:
-        if self._is_over:
-            raise self._cause or NotReady("the engine was closed")
-
     def _hear(self, rank: int, message: FromWorker) -> None:
+        self._watchdog.hear(rank, message)
         match message:
-            case _ if len(self._links) == 1:
-                self._on_message(message)
+            case Pulse() | Trial():
+                pass
             case Posted():
                 for link in self._links:
                     link.send(message)
             case Log() | Progress() | Ready():
-                with self._lock:
-                    merged = self._merge(rank, message)
-                for each in merged:
-                    self._on_message(each)
+                with self._lock:  # so that Ready cannot follow the end
+                    for each in [] if self._is_over else self._merge(rank, message):
+                        self._on_message(each)
             case AdapterLoaded(adapter_id):
                 with self._lock:
                     (answers := self._adapter_answers[adapter_id]).append(message)
@@ -123,13 +160,13 @@ class Workers:
             if isinstance(message, Log)
         ]
 
-    def _end(self, rank: int, cause: SmidgenError) -> None:
+    def _end(self, rank: int | None, cause: SmidgenError) -> None:
         with self._lock:
             if self._is_over:
                 return
-            if self._is_named:
-                cause = type(cause)(f"{self._names[rank]}: {cause}")
-            self._is_over, self._cause, links, logs = True, cause, self._links.copy(), self._held_logs()
+            cause = cause if rank is None else self._in_context(rank, cause)
+            self._is_over, links, logs = True, self._links.copy(), self._held_logs()
+        self._watchdog.stop()
         for log in logs:
             self._on_message(log)
         self._on_end(cause)
@@ -137,6 +174,18 @@ class Workers:
             link.stop(at_once=True)
         if self._placement:
             self._placement.release()
+
+    def _in_context(self, rank: int, cause: SmidgenError) -> SmidgenError:
+        """A lone worker on this machine needs no name, and a wrong setting has no phase."""
+        activity, config = self._watchdog.ranks[rank], self.load.config
+        context = [self._names[rank]] * bool(config.tensor_parallel > 1 or config.ray_address)
+        if isinstance(cause, Crash) and activity.trial.kernel:
+            fault = KernelFault(f"{', '.join([*context, f'while testing the kernel {activity.trial}'])}: {cause}")
+            fault.kernel, fault.verdict = activity.trial.kernel, f"{activity.trial}: {cause}"
+            return fault
+        context += [f"while {activity.phase}"] * (not isinstance(cause, ConfigError))
+        kind = EngineError if isinstance(cause, Crash) else type(cause)
+        return kind(f"{', '.join(context)}: {cause}" if context else str(cause))
 
 
 def _check_heads(size: int, folder: Path) -> None:
@@ -161,5 +210,7 @@ def merged_ready(ranks: list[Ready]) -> Ready:
         weight_bytes=sum(rank.weight_bytes for rank in ranks),
         step_weight_bytes=sum(rank.step_weight_bytes for rank in ranks),
         kernels={name: listed([rank.kernels[name] for rank in ranks if name in rank.kernels]) for name in operations},
+        compile_seconds=max(rank.compile_seconds for rank in ranks),
+        self_test_seconds=max(rank.self_test_seconds for rank in ranks),
         fallbacks=list(dict.fromkeys(fallback for rank in ranks for fallback in rank.fallbacks)),
     )

@@ -3,7 +3,8 @@ from functools import cached_property
 from smidgen.ops import layer
 from smidgen.ops.matmuls import Matmuls
 from smidgen.ops.sampling import SAMPLE
-from smidgen.ops.selection import REFERENCE, Run, Selector
+from smidgen.ops.selection import REFERENCE, Run
+from smidgen.ops.selector import Rules, Selector
 from smidgen.ops.target import Target
 from smidgen_kernels.activation.reference import Activation
 
@@ -11,9 +12,9 @@ from smidgen_kernels.activation.reference import Activation
 class Ops:
     """One model's operations, each bound to a kernel. Their signatures are those of the references."""
 
-    def __init__(self, target: Target, shape: layer.LayerShape, vocab_size: int) -> None:
+    def __init__(self, target: Target, shape: layer.LayerShape, vocab_size: int, rules: Rules | None = None) -> None:
         self.target, self._shape = target, shape
-        self._selector = Selector(target)
+        self._selector = Selector(target, rules)
         self.add_norm = self._selector.choose(layer.NORM, shape)
         self.rope_and_store = self._selector.choose(layer.ROPE, shape)
         self.attention = self._selector.choose(layer.ATTENTION, shape)
@@ -36,6 +37,14 @@ class Ops:
     @property
     def fallbacks(self) -> list[str]:
         return self._selector.fallbacks
+
+    @property
+    def self_test_seconds(self) -> float:
+        return self._selector.test_seconds
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._selector.compile_seconds
 
     @property
     def fit_cuda_graphs(self) -> bool:

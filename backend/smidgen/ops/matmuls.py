@@ -8,7 +8,8 @@ from smidgen.ops.experts import COMBINE, DISPATCH, EXPERT_MATMUL, ROUTE, ExpertL
 from smidgen.ops.fp8 import FP8_MATMUL, fp8_matrix, rounds_inputs
 from smidgen.ops.linear import Linear, Matmul, operation_for
 from smidgen.ops.lora import LORA, SiteShape
-from smidgen.ops.selection import Run, Selector
+from smidgen.ops.selection import Run
+from smidgen.ops.selector import Selector
 from smidgen.weights import DenseWeight, FloatWeight, Weight
 from smidgen_kernels.activation.reference import Activation
 from smidgen_kernels.experts.reference import each_expert

@@ -1,7 +1,7 @@
 """Kernels, operations, and the self-test that decides between a kernel and its reference."""
 
-import logging
-from collections.abc import Callable, Hashable, Iterable
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -10,8 +10,6 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from smidgen.ops.target import Target
-
-log = logging.getLogger(__name__)
 
 Problem = TypeVar("Problem")
 Run = Callable[..., Any]
@@ -25,8 +23,10 @@ TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 class Kernel(Generic[Problem]):
     name: str
     is_for: Callable[[Target], bool]  # this kind of device
-    why_not: Callable[[Target], str | None]  # on such a device; users are told
+    why_not: Callable[[Target], str | None]  # with these settings; users are told
     prepare: Callable[[Target, Problem], Run]
+    unfit_device: Callable[[Target], str | None] = lambda target: None  # why not on this one; that is a fallback
+    clean_up: Callable[[Target], None] = lambda target: None  # after it has failed
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,16 @@ def kernel_module(name: str) -> Any:
 
 def triton_kernel(prepare: Callable[[Target, Problem], Run], any_dtype: bool = False) -> Kernel[Problem]:
     def why_not(target: Target) -> str | None:
-        if target.dtype == torch.float32 and not any_dtype:
-            return "they compute in float16 and bfloat16 only"
-        return "they need compute capability 8.0 or later" if target.gpu.capability < 80 else None
+        return "they compute in float16 and bfloat16 only" if target.dtype == torch.float32 and not any_dtype else None
 
-    return Kernel("triton", lambda target: target.device.type == "cuda", why_not, prepare)
+    def unfit_device(target: Target) -> str | None:
+        return "the GPU kernels need compute capability 8.0 or later" if target.gpu.capability < 80 else None
+
+    def clean_up(target: Target) -> None:
+        if shared := sys.modules.get("smidgen_kernels.gpu"):
+            shared.arrival_counters(target.device).zero_()  # it may have stopped halfway
+
+    return Kernel("triton", lambda target: target.device.type == "cuda", why_not, prepare, unfit_device, clean_up)
 
 
 def gluon_kernel(prepare: Callable[[Target, Problem], Run]) -> Kernel[Problem]:
@@ -111,57 +116,3 @@ def self_test(operation: Operation[Problem], run: Run, target: Target, problem: 
     for case in operation.cases(target, problem):
         for expected, result in zip(results(reference, case), results(run, case), strict=True):
             compare(result, expected)
-
-
-class Selector:
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.chosen: dict[str, set[str]] = {}  # operation: the kernels that run it
-        self.fallbacks: list[str] = []
-        self._passed: dict[Hashable, bool] = {}
-        self._declined: set[str] = set()
-
-    def choose(self, operation: Operation[Problem], problem: Problem, kind: Hashable = None) -> Run:
-        if run := self.fast(operation, problem, kind):
-            return run
-        self.chosen.setdefault(operation.name, set()).add(REFERENCE)
-        return operation.reference(self.target, problem)
-
-    def fast(self, operation: Operation[Problem], problem: Problem, kind: Hashable = None) -> Run | None:
-        """The first kernel that passes. Problems of one `kind` launch the same variants, so one is tested."""
-        for kernel in operation.kernels:
-            key = (operation.name, kernel.name, kind)
-            if not self._applies(kernel) or self._passed.get(key) is False:
-                continue
-            try:
-                run = kernel.prepare(self.target, problem)
-                if key not in self._passed:
-                    self_test(operation, run, self.target, problem)
-            except (torch.OutOfMemoryError, MemoryError):
-                raise  # no fault of the kernel, and the reference needs more
-            except Exception as error:
-                self._passed[key] = False
-                self._report(f"{kernel.name} {operation.name}{f' {kind}' if kind else ''}", error)
-            else:
-                self._passed[key] = True
-                self.chosen.setdefault(operation.name, set()).add(kernel.name)
-                return run
-        return None
-
-    def _applies(self, kernel: Kernel[Any]) -> bool:
-        if not kernel.is_for(self.target):
-            return False
-        if (reason := kernel.why_not(self.target)) and reason not in self._declined:
-            self._declined.add(reason)
-            log.warning("The %s kernels are not used, because %s. Their slower references run.", kernel.name, reason)
-        return reason is None
-
-    def _report(self, kernel: str, error: BaseException) -> None:
-        while error.__cause__:  # Triton wraps the cause once for each enclosing function
-            error = error.__cause__
-        self.fell_back("A kernel failed its self-test", f"{kernel}: {type(error).__name__}: {error}")
-
-    def fell_back(self, event: str, cause: str) -> None:
-        if cause not in self.fallbacks:
-            self.fallbacks.append(cause)
-            log.warning("%s, so a slower one runs in its place. %s", event, cause)

@@ -11,7 +11,7 @@ import torch
 
 from smidgen.config import ModelConfig
 from smidgen.errors import EngineError
-from smidgen.messages import Load, Outputs, Progress, Submit
+from smidgen.messages import Load, Outputs, Progress, Submit, Trial
 from smidgen.quantize.job import Sample
 from smidgen.quantize.progress import Show
 from smidgen.sampling import SamplingParams
@@ -97,8 +97,8 @@ class LoadedModel:
         head = dataclasses.replace(runner.decoder, layers=[]).logits
         return Predictions(torch.cat(hidden), targets, head, runner.device)
 
-    def _show_loading(self, progress: Progress) -> None:
-        if progress.phase == "loading layers":
+    def _show_loading(self, progress: Progress | Trial) -> None:
+        if isinstance(progress, Progress) and progress.phase == "loading layers":
             self._show(f"Loading the layers of {self._name}", progress.done, progress.total)
 
 

@@ -89,7 +89,7 @@ def check_collectives(group: DistributedGroup) -> None:
 
 
 def _await_the_others(place: Place, device: torch.device, board: Board) -> None:
-    """With no time limit: importing torch from a slow disk can take minutes."""
+    """Only stall_timeout limits this: importing torch from a slow disk can take minutes."""
     board.post(f"device/{place.rank}", device.type.encode())
     for rank in range(place.size):
         if (theirs := board.read(f"device/{rank}").decode()) != device.type:

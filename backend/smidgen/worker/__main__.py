@@ -6,24 +6,13 @@ import os
 import signal
 import sys
 import time
-import traceback
-from pathlib import Path
 
 from smidgen.channels import RankLost
-from smidgen.errors import EngineError, SmidgenError
 from smidgen.worker.engine_link import EngineLink
+from smidgen.worker.failures import explained
 
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5
-
-
-def _explained(error: Exception) -> SmidgenError:
-    if isinstance(error, RankLost):
-        return EngineError(str(error))
-    if isinstance(error, SmidgenError):
-        return error
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return EngineError(f"{type(error).__name__} in {frame.name} ({Path(frame.filename).name}:{frame.lineno}): {error}")
 
 
 def main() -> None:
@@ -42,7 +31,7 @@ def main() -> None:
     except Exception as error:
         if isinstance(error, RankLost):
             time.sleep(_GRACE_SECONDS)  # the engine should hear first of the rank that failed, and will end this one
-        engine.fail(_explained(error))
+        engine.fail(explained(error))
     finally:
         os._exit(1)  # tearing down a broken CUDA context can hang
 

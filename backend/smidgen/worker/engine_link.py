@@ -1,14 +1,19 @@
 """The engine as a worker sees it. The process exits when the engine's end closes."""
 
+import contextlib
 import logging
 import os
 import threading
+import time
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
 from smidgen.channels import Board
 from smidgen.errors import SmidgenError
-from smidgen.messages import Failed, FromWorker, LoadAdapter, Log, Posted, ToWorker, WeightsPiece
+from smidgen.messages import Failed, FromWorker, LoadAdapter, Log, Posted, Pulse, ToWorker, WeightsPiece
+from smidgen.whereabouts import where_is
+
+_PULSE_SECONDS = 0.25
 
 
 class EngineLink:
@@ -17,7 +22,9 @@ class EngineLink:
         self.inbox: SimpleQueue[ToWorker] = SimpleQueue()
         self.adapters_to_load: SimpleQueue[WeightsPiece | LoadAdapter] = SimpleQueue()
         self.board = Board(self.send)
+        self.steps, self.is_busy = 0, False  # kept by the main thread, for the engine's watchdog
         threading.Thread(target=self._receive, daemon=True).start()
+        threading.Thread(target=self._pulse, daemon=True).start()
 
     def send(self, message: FromWorker) -> None:
         with self._send_lock:
@@ -34,6 +41,12 @@ class EngineLink:
                 send(Log(record.levelno, record.getMessage()))
 
         return ToEngine()
+
+    def _pulse(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                self.send(Pulse(self.steps + 1 if self.is_busy else None, where_is(threading.main_thread().ident)))
+                time.sleep(_PULSE_SECONDS)
 
     def _receive(self) -> None:
         try:

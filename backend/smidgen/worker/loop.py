@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from smidgen.group import Group
-from smidgen.messages import DropAdapter, Load, Outputs, Progress
-from smidgen.runner.startup import start_runner
+from smidgen.messages import DropAdapter, Load, Outputs
+from smidgen.runner.startup import Report, start_runner
 from smidgen.scheduler import Scheduler
 from smidgen.step import PAGE_SIZE, Step, StepResult
 
@@ -13,7 +13,7 @@ class Loop:
     def __init__(
         self,
         load: Load,
-        report: Callable[[Progress], None],
+        report: Report,
         group: Group | None = None,
         tell_followers: Callable[[Step | DropAdapter], None] = lambda order: None,
     ) -> None:

@@ -8,7 +8,8 @@ import torch
 
 from smidgen import host
 from smidgen.group import Group
-from smidgen.messages import Abort, AskStats, DropAdapter, Load, Ready, Submit
+from smidgen.messages import Abort, AskStats, DropAdapter, Load, Progress, Ready, Submit
+from smidgen.ops.late_compiles import report_late_compiles
 from smidgen.ranks.steps import Followers, Leader
 from smidgen.runner.device import choose_device, ranks_share
 from smidgen.runner.memory import GIB
@@ -32,6 +33,7 @@ def serve(engine: EngineLink) -> None:
         return _lead(engine, Loop(load, engine.send))
     from smidgen.ranks.joining import join  # late: some builds of torch have no torch.distributed
 
+    engine.send(Progress("joining the ranks", 0, 1))
     device = choose_device(load.config, load.place.local_rank, load.place.local_size)
     group, steps = join(load.place, device, ranks_share(device), engine.board, engine.fail)
     log.info("%d ranks passed a test all-reduce over %s", group.size, group.backend)
@@ -45,6 +47,7 @@ def _lead(engine: EngineLink, loop: Loop) -> None:
     _announce(engine, loop.runner, loop.ready)
     while True:
         while loop.scheduler.is_idle or not engine.inbox.empty():
+            engine.is_busy = False
             match engine.inbox.get():
                 case Submit() as request:
                     loop.scheduler.submit(request)
@@ -54,7 +57,9 @@ def _lead(engine: EngineLink, loop: Loop) -> None:
                     loop.drop_adapter(drop)
                 case AskStats():
                     engine.send(loop.scheduler.stats())
+        engine.is_busy = True
         loop.turn(engine.send)
+        engine.steps += 1
 
 
 def _follow(engine: EngineLink, load: Load, group: Group, leader: Leader) -> None:
@@ -62,10 +67,14 @@ def _follow(engine: EngineLink, load: Load, group: Group, leader: Leader) -> Non
     runner, ready = start_runner(load, engine.send, group)
     _announce(engine, runner, ready)
     while True:
-        match leader.receive():
+        engine.is_busy = False
+        order = leader.receive()
+        engine.is_busy = True
+        match order:
             case Step() as step:
                 runner.forward(step)
                 runner.sample(step)
+                engine.steps += 1
             case DropAdapter(adapter_id) if runner.adapters:
                 runner.adapters.drop(adapter_id)
         if runner.device.type == "cuda" and leader.is_silent_for(_IDLE_SECONDS):
@@ -86,5 +95,6 @@ def _announce(engine: EngineLink, runner: Runner, ready: Ready) -> None:
         )
     if runner.adapters:
         start_loading_adapters(engine, runner.adapters, runner.device)
+    report_late_compiles()
     gc.freeze()  # collections then skip the model's objects, and do not stall a step
     engine.send(ready)

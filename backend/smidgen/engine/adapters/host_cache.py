@@ -42,6 +42,7 @@ class HostCache:
         self._unpinned = asyncio.Event()
         self._answers: asyncio.Queue[AdapterLoaded] = asyncio.Queue()
         self._threads = Threads(1)
+        self._failure: SmidgenError | None = None
 
     @contextlib.asynccontextmanager
     async def pinned(self, parts: Parts, merge: Merge | None = None) -> AsyncIterator[AdapterUse]:
@@ -50,6 +51,8 @@ class HostCache:
         key = hashlib.sha256(repr((keys, merge)).encode()).hexdigest() if merge else keys[0]
         if (entry := self._entries.get(key)) and entry.held_back:
             await entry.held_back.wait()
+        if self._failure:
+            raise copy.copy(self._failure)
         if (entry := self._entries.get(key)) is None:
             entry = self._entries[key] = _Entry(AdapterUse(next(self._ids), key), set(keys))
             entry.loading = asyncio.create_task(self._load(entry, parts, merge))
@@ -65,6 +68,15 @@ class HostCache:
 
     def on_loaded(self, answer: AdapterLoaded) -> None:
         self._answers.put_nowait(answer)
+
+    def fail(self, cause: SmidgenError) -> None:
+        """Its workers are gone. Their successors must not hear of its ids."""
+        self._failure, self._send = cause, lambda message: None
+        for entry in self._entries.values():
+            if not entry.settled.is_set():
+                entry.error = cause
+                entry.loading.cancel()
+                entry.settled.set()
 
     def forget(self, part_key: str) -> None:
         """Drop a version that nothing holds any more, and the merges that it is a part of."""

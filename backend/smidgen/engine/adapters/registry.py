@@ -36,8 +36,10 @@ class Registry:
         self._config = config
         self._allowed = AllowList(config.adapter_sources)
         cache_bytes = int(config.adapter_cache_mib * MIB)
-        self._cache = HostCache(cache_bytes, send)
-        self._snapshots = Snapshots(cache_bytes, on_removed=self._cache.forget)
+        self._empty_cache = functools.partial(HostCache, cache_bytes, send)
+        self._cache = self._empty_cache()
+        self._snapshots = Snapshots(cache_bytes, on_removed=lambda key: self._cache.forget(key))
+        self.checked = 0  # of the config's
         self._named: dict[str, _Named] = {}  # by the config or by a load. Replaced, never changed: others read it
         self._found: dict[str, Snapshot] = {}  # on first use; the least recently used first
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -80,7 +82,14 @@ class Registry:
         return self._background.begin(lambda job: self._lease(sampling, job))
 
     def on_loaded(self, answer: AdapterLoaded) -> None:
-        self._background.call(self._cache.on_loaded, answer)
+        self._background.call(lambda: self._cache.on_loaded(answer))
+
+    def workers_lost(self, cause: SmidgenError) -> None:
+        self._background.call(lambda: self._cache.fail(cause))
+
+    def workers_replaced(self) -> None:
+        """The names and their versions stay. The new workers are sent each when a request needs it."""
+        self._background.call(lambda: setattr(self, "_cache", self._empty_cache()))
 
     def stop(self, cause: SmidgenError) -> None:
         self._background.stop(cause)
@@ -101,7 +110,7 @@ class Registry:
         for number, (name, named) in enumerate(self._named.items(), 1):
             log.info("Checking the adapter %s (%d of %d)", name, number, len(self._named))
             async with self._cache.pinned([(name, named.snapshot)]):
-                pass
+                self.checked = number
 
     async def _load(self, name: str, find: Find) -> None:
         async with self._lock(name):

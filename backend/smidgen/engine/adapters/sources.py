@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from huggingface_hub import errors, hf_hub_download, list_repo_refs
+from huggingface_hub import errors, list_repo_refs
 
 from smidgen.config import is_hub_owner, is_written_as_path
-from smidgen.engine.download import explain
+from smidgen.engine.download import explain, fetch_file
 from smidgen.errors import CheckpointError, ConfigError, SmidgenError
 
 SETTINGS = "adapter_config.json"
@@ -104,13 +104,13 @@ class AllowList:
 def _download(repo: str, revision: str | None, any_commit: bool) -> Folder:
     try:
         commit = revision if any_commit or revision is None else _owners_commit(repo, revision)
-        folder = Path(hf_hub_download(repo, SETTINGS, revision=commit)).parent  # which is named by its commit
+        folder = Path(fetch_file(repo, SETTINGS, revision=commit)).parent  # which is named by its commit
         try:
-            hf_hub_download(repo, SAFETENSORS, revision=folder.name)
+            fetch_file(repo, SAFETENSORS, revision=folder.name)
         except errors.EntryNotFoundError as error:
             if isinstance(error, errors.LocalEntryNotFoundError) and not (folder / PICKLE).exists():
                 raise
-            hf_hub_download(repo, PICKLE, revision=folder.name)
+            fetch_file(repo, PICKLE, revision=folder.name)
     except SmidgenError:
         raise
     except Exception as error:  # the hub client also lets its HTTP library's errors through

@@ -122,9 +122,9 @@ def _drive(engine: Connection, wanted: Wanted) -> None:
         try:
             how = ray.get(done)
         except ray.exceptions.RayError as error:
-            how = f"its node was lost, or Ray ended it ({type(error).__name__})"
+            how = EngineError(f"its node was lost, or Ray ended it ({type(error).__name__})")
             if isinstance(error, ray.exceptions.RayTaskError):
-                how = f"its worker could not be started: {error.cause!r}"
+                how = EngineError(f"its worker could not be started: {error.cause!r}")
         engine.send(Ended(running.pop(done), how))
 
 

@@ -28,16 +28,19 @@ _REPORT_SECONDS = 2  # less than the time for which the other ranks hold back th
 
 @dataclass(frozen=True)
 class _RemoteProcess:
-    how_it_ended: Future[str]
+    how_it_ended: Future[EngineError]
 
     def kill(self) -> None:
         """It leaves when the engine hangs up, or else goes with the driver."""
 
-    def wait(self) -> str:
+    def is_stopped(self) -> bool:
+        return False  # then it is only silent, until the time limit
+
+    def wait(self) -> EngineError:
         try:
             return self.how_it_ended.result(_REPORT_SECONDS)
         except TimeoutError:
-            return "its node was lost: the connection closed, and Ray has no word of the worker"
+            return EngineError("its node was lost: the connection closed, and Ray has no word of the worker")
 
 
 class InCluster:
@@ -50,7 +53,7 @@ class InCluster:
             config = config.replace(revision=folder.name)  # the hub's cache names a folder by its commit
         self._wanted = Wanted(config, folder, secrets.token_bytes(32))
         self._seats: Future[list[Seat]] = Future()
-        self._endings: list[Future[str]] = [Future() for _ in range(config.tensor_parallel)]
+        self._endings: list[Future[EngineError]] = [Future() for _ in range(config.tensor_parallel)]
         ours, theirs = socket.socketpair()
         ours.setblocking(True)  # whatever socket.setdefaulttimeout() says
         self._driver = ChildProcess("smidgen.engine.cluster", theirs)
@@ -88,4 +91,4 @@ class InCluster:
             self._seats.set_exception(cause)
         for ending in self._endings:
             if not ending.done():
-                ending.set_result(str(cause))
+                ending.set_result(EngineError(str(cause)))

@@ -12,6 +12,7 @@ from smidgen.channels import Listener, watched
 from smidgen.config import ModelConfig
 from smidgen.engine.child_process import WORKER, ChildProcess
 from smidgen.engine.download import model_folder
+from smidgen.errors import EngineError
 from smidgen.model_files import fingerprints
 
 
@@ -43,7 +44,7 @@ class Host:
         self._listener = Listener(ray.util.get_node_ip_address(), secret, [rank])
         return self._listener.port
 
-    def run(self, settings: dict[str, str]) -> str:
+    def run(self, settings: dict[str, str]) -> EngineError:
         """Hand the engine's connection to a worker, and return how that ended."""
         with self._listener:
             [engine] = self._listener.wait().values()

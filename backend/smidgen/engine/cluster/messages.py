@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from smidgen.config import ModelConfig
+from smidgen.errors import EngineError
 
 
 @dataclass(frozen=True)
@@ -32,4 +33,4 @@ class Seats:
 @dataclass(frozen=True)
 class Ended:
     rank: int
-    how: str
+    how: EngineError

@@ -1,0 +1,121 @@
+"""Connects the engine's callers with whichever workers serve now, and fails those who wait when the workers go."""
+
+import collections
+import copy
+import logging
+import threading
+from concurrent.futures import Future
+
+from smidgen.engine.adapters.registry import Registry
+from smidgen.engine.progress import Display
+from smidgen.engine.streams import Stream, Streams
+from smidgen.engine.workers import Workers
+from smidgen.errors import NotReady, SmidgenError
+from smidgen.messages import (
+    Abort,
+    AdapterLoaded,
+    AskStats,
+    FromWorker,
+    Log,
+    Outputs,
+    Progress,
+    Ready,
+    Stats,
+    Submit,
+    ToWorker,
+)
+
+log = logging.getLogger(__name__)
+
+
+class Switchboard:
+    def __init__(self) -> None:
+        self.display = Display()
+        self.streams = Streams(abort=lambda request_id: self.send(Abort(request_id)))
+        self.adapters: Registry | None = None
+        self.loaded: Future[None] = Future()  # for the first time
+        self.info: Ready | None = None  # of the latest workers
+        self.workers: Workers | None = None  # while they serve
+        self.failure: SmidgenError | None = None
+        self.lock = threading.Lock()  # nothing begins to wait for workers that have gone
+        self._last_loss: SmidgenError | None = None
+        self._stats_waiters: collections.deque[Future[Stats]] = collections.deque()
+
+    def serving(self) -> Workers:
+        if workers := self.workers:
+            return workers
+        if self.failure:
+            raise NotReady(f"the model has stopped: {self.failure}")
+        if self._last_loss and self.info:
+            raise NotReady(f"the model is restarting after a failure: {self._last_loss}")
+        raise NotReady("the model is not loaded: start the engine first")
+
+    def send(self, message: ToWorker) -> None:
+        if workers := self.workers:
+            workers.send(message)
+
+    def submit(self, workers: Workers, request: Submit, stream: Stream) -> None:
+        """To the workers that it was checked against, and that hold its adapter."""
+        with self.lock:
+            if workers is not self.workers:
+                self.serving()
+                raise NotReady(f"the model has just restarted after a failure: {self._last_loss}")
+            self.streams.add(request.request_id, stream)
+        workers.send(request)
+
+    def ask_stats(self) -> Future[Stats]:
+        waiter: Future[Stats] = Future()
+        with self.lock:
+            self.serving().send(AskStats())
+            self._stats_waiters.append(waiter)
+        return waiter
+
+    def on_message(self, message: FromWorker) -> None:
+        match message:
+            case Outputs():
+                self.streams.deliver(message)
+            case AdapterLoaded() if self.adapters:
+                self.adapters.on_loaded(message)
+            case Log(level, text):
+                log.log(level, "%s", text)
+            case Progress():
+                self.display.show(message)
+            case Stats():
+                with self.lock:
+                    if self._stats_waiters:
+                        self._stats_waiters.popleft().set_result(message)
+
+    def on_ready(self, workers: Workers, info: Ready) -> None:
+        with self.lock:
+            if self.failure:
+                return
+            if self.adapters and self._last_loss:
+                self.adapters.workers_replaced()
+            self.info, self.workers = info, workers
+            if not self.loaded.done():
+                self.loaded.set_result(None)
+
+    def on_lost(self, cause: SmidgenError) -> None:
+        with self.lock:
+            self._last_loss = cause
+            self._fail_the_waiting(cause)
+        if self.adapters:
+            self.adapters.workers_lost(cause)
+
+    def on_end(self, cause: SmidgenError) -> None:
+        """The first cause stands."""
+        with self.lock:
+            if self.failure:
+                return
+            self.failure = cause
+            self._fail_the_waiting(cause)
+            if not self.loaded.done():
+                self.loaded.set_exception(copy.copy(cause))
+        if self.adapters:
+            self.adapters.stop(cause)
+
+    def _fail_the_waiting(self, cause: SmidgenError) -> None:
+        self.workers = None
+        self.streams.fail_all(cause)
+        while self._stats_waiters:
+            self._stats_waiters.popleft().set_exception(copy.copy(cause))

@@ -1,0 +1,139 @@
+"""Takes the first kernel of each operation that is allowed, and that has matched its reference."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Collection, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from smidgen.errors import EngineError
+from smidgen.kernel_names import kernel_name, names_for
+from smidgen.messages import Crash, Trial
+from smidgen.ops.device_errors import finish_work, is_out_of_memory, is_poisoned, own_words, root_cause
+from smidgen.ops.selection import REFERENCE, Kernel, Operation, Problem, Run, self_test
+from smidgen.ops.target import Target
+from smidgen.ops.verdicts import Verdicts
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rules:
+    is_strict: bool = False
+    disabled: Collection[str] = ()
+    verdicts: Verdicts = field(default_factory=Verdicts)
+    announce: Callable[[Trial], None] = lambda trial: None  # to whoever outlives this process
+
+
+class Selector:
+    def __init__(self, target: Target, rules: Rules | None = None) -> None:
+        self.target, self._rules = target, rules or Rules()
+        self.chosen: dict[str, set[str]] = {}  # operation: the kernels that run it
+        self.fallbacks: list[str] = []
+        self.compile_seconds = 0.0  # in the kernels' first calls, which compile them or load them from their cache
+        self.test_seconds = 0.0  # the rest of the self-tests
+        self._passed: dict[str, bool] = {}
+        self._said: set[str] = set()
+
+    def choose(self, operation: Operation[Problem], problem: Problem, kind: Hashable = None) -> Run:
+        if run := self.fast(operation, problem, kind):
+            return run
+        self.chosen.setdefault(operation.name, set()).add(REFERENCE)
+        return operation.reference(self.target, problem)
+
+    def fast(self, operation: Operation[Problem], problem: Problem, kind: Hashable = None) -> Run | None:
+        """The first kernel that passes. Problems of one `kind` launch the same variants, so one is tested."""
+        for kernel in operation.kernels:
+            trial = Trial(kernel_name(kernel.name, operation.name), str(kind or ""))
+            if self._passed.get(str(trial)) is False or not self._applies(kernel, operation):
+                continue
+            try:
+                if str(trial) in self._passed:
+                    run = kernel.prepare(self.target, problem)
+                else:
+                    run = self._tested(trial, kernel, operation, problem)
+            except Exception as error:
+                self._reject(trial, kernel, error)
+            else:
+                self._passed[str(trial)] = True
+                self.chosen.setdefault(operation.name, set()).add(kernel.name)
+                return run
+        return None
+
+    def fell_back(self, event: str, cause: str) -> None:
+        if self._rules.is_strict:
+            raise EngineError(f"{event}, and strict_kernels forbids a slower one. {cause}")
+        if cause not in self.fallbacks:
+            self.fallbacks.append(cause)
+            log.warning("%s, so a slower one runs in its place. %s", event, cause)
+
+    def _applies(self, kernel: Kernel[Any], operation: Operation[Any]) -> bool:
+        """What the config itself asks for is said, but is no fallback."""
+        name = kernel_name(kernel.name, operation.name)
+        if not kernel.is_for(self.target):
+            return False
+        if names_for(kernel.name, operation.name).intersection(self._rules.disabled):
+            self._warn_once(f"The kernel {name} is turned off by disable_kernels.")
+        elif reason := kernel.unfit_device(self.target):
+            self.fell_back("A kernel cannot run on this device", f"{kernel.name}: {reason}")
+        elif reason := kernel.why_not(self.target):
+            self._warn_once(f"The {kernel.name} kernels are not used, because {reason}. Their slower references run.")
+        elif fault := self._rules.verdicts.faults.get(name):
+            self.fell_back("A kernel has ended a worker (`smidgen check` tries it again)", fault)
+        else:
+            return True
+        return False
+
+    def _tested(self, trial: Trial, kernel: Kernel[Problem], operation: Operation[Problem], problem: Problem) -> Run:
+        began, compiled_before, verdicts = time.monotonic(), self.compile_seconds, self._rules.verdicts
+        with self._on_trial(trial):
+            run = kernel.prepare(self.target, problem)
+
+        def run_on_trial(*arguments: Any) -> Any:
+            with self._on_trial(trial):
+                return run(*arguments)
+
+        if str(trial) in verdicts.passed:  # each variant must still be loaded, so that none is while serving
+            for case in operation.cases(self.target, problem):
+                run_on_trial(*case)
+        else:
+            self_test(operation, run_on_trial, self.target, problem)
+            verdicts.passed.add(str(trial))
+            verdicts.save()
+        self.test_seconds += time.monotonic() - began - (self.compile_seconds - compiled_before)
+        return run
+
+    @contextlib.contextmanager
+    def _on_trial(self, trial: Trial) -> Iterator[None]:
+        """Only the kernel's own work runs between the two announcements, so a crash or a hang there is its fault."""
+        finish_work(self.target.device)
+        self._rules.announce(trial)
+        try:
+            began = time.monotonic()
+            yield
+            self.compile_seconds += time.monotonic() - began
+            finish_work(self.target.device)
+        finally:
+            if not is_poisoned(self.target.device):
+                self._rules.announce(Trial())
+
+    def _reject(self, trial: Trial, kernel: Kernel[Any], error: Exception) -> None:
+        if is_out_of_memory(error):
+            self._rules.announce(Trial())
+            raise error  # no fault of the kernel, and the reference needs more
+        cause = root_cause(error)
+        said = f"{type(cause).__name__}: {own_words(cause)}"
+        if is_poisoned(self.target.device):
+            raise Crash(f"the CUDA context was lost to {said}")
+        self._passed[str(trial)] = False
+        if str(trial) in self._rules.verdicts.passed:
+            self._rules.verdicts.passed.remove(str(trial))
+            self._rules.verdicts.save()
+        kernel.clean_up(self.target)
+        self.fell_back("A kernel failed its self-test", f"{trial}: {said}")
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            log.warning("%s", text)
