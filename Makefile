@@ -7,7 +7,7 @@ PYTEST = OMP_NUM_THREADS=1 pytest $(PARALLEL)
 # The quantize extra needs an older transformers, so it has an environment of its own, laid over the main one.
 EXTRA = $(VENV)/quantize
 
-.PHONY: run test test-ranks test-compile test-quantize test-quantize-long quick lint
+.PHONY: run test test-properties soak growth test-ranks test-compile test-quantize test-quantize-long quick lint
 
 run: $(VENV)/.installed
 	examples/run.sh
@@ -22,6 +22,15 @@ test-compile: $(VENV)/.installed
 test-ranks: $(VENV)/.installed
 	SMIDGEN_TEST_EXHAUSTIVE=1 OMP_NUM_THREADS=1 pytest tests/ranks
 
+test-properties: $(VENV)/.installed
+	SMIDGEN_TEST_EXHAUSTIVE=1 $(PYTEST) tests/properties
+
+soak: $(VENV)/.installed
+	PYTHONPATH=tests python -m soak.traffic $(SOAK_FLAGS)
+
+growth: $(VENV)/.installed
+	PYTHONPATH=tests python -m soak.growth
+
 test-quantize: $(EXTRA)/.installed
 	OMP_NUM_THREADS=1 $(EXTRA)/bin/python -m pytest $(PARALLEL) tests/quantize
 
@@ -29,7 +38,7 @@ test-quantize-long: $(EXTRA)/.installed
 	SMIDGEN_TEST_LONG=1 $(EXTRA)/bin/python -m pytest -s tests/quantize/test_families.py tests/quantize/test_smollm2.py
 
 quick: $(VENV)/.installed
-	$(PYTEST) -m "not slow" tests/core tests/test_config.py
+	$(PYTEST) -m "not slow" tests/core tests/test_config.py tests/properties/test_scheduling.py
 
 lint: $(VENV)/.installed
 	ruff check .
