@@ -2,6 +2,7 @@
 
 from smidgen.checkpoint.formats import is_quantized
 from smidgen.checkpoint.reader import Checkpoint
+from smidgen.checkpoint.tensors import HEADERS_ONLY
 from smidgen.checkpoint.window import Axis
 
-__all__ = ["Axis", "Checkpoint", "is_quantized"]
+__all__ = ["HEADERS_ONLY", "Axis", "Checkpoint", "is_quantized"]

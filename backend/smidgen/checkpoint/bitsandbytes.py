@@ -8,11 +8,11 @@ from pydantic import BaseModel, FiniteFloat, PositiveInt
 
 from smidgen.checkpoint.bit_fields import unsigned
 from smidgen.checkpoint.format_reader import FormatReader
-from smidgen.checkpoint.groups import consecutive_groups
+from smidgen.checkpoint.groups import consecutive_groups, likely_group_size
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.tensors import INDICES
 from smidgen.checkpoint.window import Window
-from smidgen.weights import FloatWeight, IntWeight, Weight, pack_codes, unpack_codes
+from smidgen.weights import FloatWeight, IntWeight, Outline, Weight, pack_codes, unpack_codes
 
 STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
 INT8_ORDERS = ("row", "col32", "col_turing", "col_ampere")  # by weight_format
@@ -33,10 +33,21 @@ class BitsAndBytesReader(FormatReader):
         return has_part or self.tensors.is_stored_as(f"{module}.weight", "I8", "U8")
 
     def read(self, module: str, window: Window) -> Weight:
+        return self._read_int8(module, window) if self._is_int8(module) else self._read_4bit(module, window)
+
+    def outline(self, module: str, outputs: int, inputs: int) -> Outline:
+        if self._is_int8(module):
+            self.tensors.checked_shape(f"{module}.weight", (outputs, inputs), [torch.int8])
+            return Outline(inputs, torch.float32, "int", 8, inputs)
+        self._check_4bit_size(f"{module}.weight", outputs, inputs)
+        blocks = max(math.prod(self.tensors.shape(f"{module}.weight.absmax")), 1)
+        block_size = likely_group_size(outputs * inputs, blocks, None)
+        return Outline(inputs, torch.float32, "float", 4, math.gcd(inputs, block_size))
+
+    def _is_int8(self, module: str) -> bool:
         name = f"{module}.weight"
         has_int8_rows = self.tensors.is_stored_as(name, "I8") and f"{name}.absmax" not in self.tensors
-        read = self._read_int8 if has_int8_rows or f"{module}.SCB" in self.tensors else self._read_4bit
-        return read(module, window)
+        return has_int8_rows or f"{module}.SCB" in self.tensors
 
     def _read_int8(self, module: str, window: Window) -> IntWeight:
         tensors, name, (outputs, inputs) = self.tensors, f"{module}.weight_format", window.shape
@@ -62,11 +73,14 @@ class BitsAndBytesReader(FormatReader):
         scales = absmax.repeat_interleave(state.blocksize // size)[: count // size].view(outputs, -1)
         return FloatWeight(codes, scales, consecutive_groups(inputs, size), table, scales.new_ones(outputs))
 
-    def _4bit_codes(self, name: str, window: Window) -> torch.Tensor:
+    def _check_4bit_size(self, name: str, outputs: int, inputs: int) -> None:
         """The tensor's type is quant_storage, which may be any."""
-        outputs, inputs = window.shape
         if (size := self.tensors.size_in_bytes(name)) != (expected := -(-outputs * inputs // 2)):
             raise self.tensors.error(name, f"has {size} bytes; expected {expected} from config.json")
+
+    def _4bit_codes(self, name: str, window: Window) -> torch.Tensor:
+        outputs, inputs = window.shape
+        self._check_4bit_size(name, outputs, inputs)
         is_ragged = inputs % 2  # every other row begins in the middle of a byte, so all are read
         stream = (
             self.tensors.read_bytes(name) if is_ragged else self.tensors.read_bytes(name, outputs, window.cut(4, 8))

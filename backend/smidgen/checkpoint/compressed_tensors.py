@@ -8,13 +8,27 @@ from smidgen.checkpoint.bit_fields import canonical_bits, canonical_codes, unpac
 from smidgen.checkpoint.compressed_tensors_settings import CompressedTensorsSettings, ConfigGroup, WeightRounding
 from smidgen.checkpoint.format_reader import FormatReader, StatedSettings
 from smidgen.checkpoint.fp8 import InputScale, read_e4m3, read_static_scale
-from smidgen.checkpoint.groups import Block, check_groups, consecutive_groups, powers_of_two, read_grid
+from smidgen.checkpoint.groups import (
+    Block,
+    check_grid,
+    check_groups,
+    consecutive_groups,
+    powers_of_two,
+    read_grid,
+    scale_dtype,
+)
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.tensors import FLOATS, INDICES, Tensors
 from smidgen.checkpoint.window import Window
-from smidgen.weights import E2M1, FloatWeight, IntWeight, Weight, pack_codes
+from smidgen.weights import E2M1, FloatWeight, IntWeight, Outline, Weight, pack_codes
 
 ACTIVATION_PARTS = ("input_scale", "input_global_scale", "input_zero_point", "output_scale", "output_zero_point")
+
+
+def _scale_dtypes(rounding: WeightRounding) -> tuple[torch.dtype, ...]:
+    if rounding.type == "int":
+        return FLOATS
+    return (torch.uint8,) if rounding.has_exponent_scales else (*FLOATS, torch.float8_e4m3fn)
 
 
 class CompressedTensorsReader(FormatReader):
@@ -42,8 +56,8 @@ class CompressedTensorsReader(FormatReader):
         has_part = f"{module}.weight_packed" in self.tensors or f"{module}.weight_scale" in self.tensors
         return has_part or self.tensors.is_stored_as(f"{module}.weight", "I8", "F8_E4M3")
 
-    def read(self, module: str, window: Window) -> Weight:
-        (outputs, inputs), group = window.shape, self._settings.group_of(module)
+    def _group_of(self, module: str) -> tuple[ConfigGroup, WeightRounding]:
+        group = self._settings.group_of(module)
         if not group or not (rounding := group.weights):
             raise self.tensors.error(f"{module}.weight_scale", "belongs to a module that no config group quantizes")
         if self.tensors.is_stored_as(f"{module}.weight", "F16", "BF16", "F32"):
@@ -51,6 +65,24 @@ class CompressedTensorsReader(FormatReader):
                 f"{module}.weight",
                 "has scales but was not rounded with them: save the model again with save_compressed=True",
             )
+        return group, rounding
+
+    def outline(self, module: str, outputs: int, inputs: int) -> Outline:
+        tensors, scales, (group, rounding) = self.tensors, f"{module}.weight_scale", self._group_of(module)
+        block, bits = rounding.block(outputs, inputs), rounding.num_bits
+        check_grid(tensors, scales, outputs, inputs, block, _scale_dtypes(rounding))
+        if rounding.is_fp8 or (rounding.type == "int" and f"{module}.weight" in tensors):
+            part, width, dtype = "weight", inputs, torch.float8_e4m3fn if rounding.is_fp8 else torch.int8
+        elif rounding.type == "int":
+            part, width, dtype = "weight_packed", words_for(inputs, bits), torch.int32
+        else:
+            part, width, dtype = "weight_packed", -(-inputs // 2), torch.uint8
+        tensors.checked_shape(f"{module}.{part}", (outputs, width), [dtype])
+        coding = (scale_dtype(tensors, scales), rounding.type, canonical_bits(bits), block[1])
+        return Outline(inputs, *coding, rounding.type == "int" and rounding.shuffles_groups, group.rounds_inputs)
+
+    def read(self, module: str, window: Window) -> Weight:
+        (outputs, inputs), (group, rounding) = window.shape, self._group_of(module)
         block, input_scale = rounding.block(outputs, inputs), self._input_scale(module, group)
         if rounding.type == "int":
             return self._read_integers(module, window, rounding, block)
@@ -69,7 +101,7 @@ class CompressedTensorsReader(FormatReader):
         self.tensors.skip(*(f"{module}.{part}" for part in ACTIVATION_PARTS))
         if not (weights and activations):
             return None
-        if weights.is_fp8 and activations.is_fp8 and weights.strategy != "group":
+        if group.rounds_inputs:
             return "dynamic" if activations.dynamic else read_static_scale(self, f"{module}.input_scale")
         scheme = f"{weights.type}{weights.num_bits} weights with {activations.type}{activations.num_bits} activations"
         self.say_once(scheme, f"Running {scheme} weight-only: the activations stay unquantized.", logging.INFO)
@@ -79,8 +111,7 @@ class CompressedTensorsReader(FormatReader):
         tensors, name, zeros = self.tensors, f"{module}.weight_scale", f"{module}.weight_zero_point"
         if zeros in tensors and tensors.read_bytes(zeros).any():
             raise tensors.error(zeros, "is not 0, and float weights with zero points are not served")
-        dtypes = [torch.uint8] if rounding.has_exponent_scales else [*FLOATS, torch.float8_e4m3fn]
-        scales = read_grid(tensors, name, outputs, inputs, rounding.block(outputs, inputs), dtypes)
+        scales = read_grid(tensors, name, outputs, inputs, rounding.block(outputs, inputs), _scale_dtypes(rounding))
         if scales.dtype != torch.uint8:
             return scales.bfloat16() if scales.dtype == torch.float8_e4m3fn else scales
         if scales.max() == 0xFF:
@@ -105,7 +136,7 @@ class CompressedTensorsReader(FormatReader):
             name, width = f"{module}.weight_packed", words_for(inputs, bits)
             words = tensors.read(name, (outputs, width), [torch.int32], window.cut(bits, 32))
             codes = canonical_codes(words, bits, window.inputs.count)
-        scales = read_grid(tensors, f"{module}.weight_scale", outputs, inputs, block, FLOATS)
+        scales = read_grid(tensors, f"{module}.weight_scale", outputs, inputs, block, _scale_dtypes(rounding))
         name = f"{module}.weight_zero_point"
         if rounding.symmetric and name not in tensors:
             zeros = torch.full_like(scales, 2 ** (bits - 1), dtype=torch.uint8)

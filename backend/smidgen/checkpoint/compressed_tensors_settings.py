@@ -92,6 +92,12 @@ class ConfigGroup(BaseModel):
                 check_regex(target.removeprefix("re:"))
         return targets
 
+    @property
+    def rounds_inputs(self) -> bool:
+        """To FP8. Other roundings of activations are left out."""
+        weights, inputs = self.weights, self.input_activations
+        return bool(weights and inputs and weights.is_fp8 and inputs.is_fp8 and weights.strategy != "group")
+
 
 class Sparsity(BaseModel):
     format: Literal["dense"] = "dense"  # the zeros are stored like any other weight

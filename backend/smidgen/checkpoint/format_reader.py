@@ -9,7 +9,7 @@ import torch
 
 from smidgen.checkpoint.tensors import Tensors
 from smidgen.checkpoint.window import Window
-from smidgen.weights import Weight
+from smidgen.weights import Outline, Weight
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +31,10 @@ class FormatReader(ABC):
     @abstractmethod
     def read(self, module: str, window: Window) -> Weight:
         """The codes of the window alone. The rest is small, and is read and checked whole."""
+
+    @abstractmethod
+    def outline(self, module: str, outputs: int, inputs: int) -> Outline:
+        """What `read` would give, as far as the headers and the settings tell."""
 
     def input_scales(self, module: str, inputs: int) -> torch.Tensor | None:
         """What the module's inputs are multiplied by before they meet its weight."""

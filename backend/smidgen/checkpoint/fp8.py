@@ -7,16 +7,17 @@ import torch
 from pydantic import BaseModel, PositiveInt
 
 from smidgen.checkpoint.format_reader import FormatReader, StatedSettings
-from smidgen.checkpoint.groups import Block, consecutive_groups, powers_of_two, read_grid
+from smidgen.checkpoint.groups import Block, check_grid, consecutive_groups, powers_of_two, read_grid, scale_dtype
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.tensors import FLOATS, Tensors
 from smidgen.checkpoint.window import Window
-from smidgen.weights import E4M3, FloatWeight
+from smidgen.weights import E4M3, FloatWeight, Outline
 
 InputScale = float | Literal["dynamic"] | None
 
 DEFAULT_BLOCK = (128, 128)  # what transformers takes where weight_block_size is left out
 SCALES = ("weight_scale", "weight_scale_inv")
+SCALE_DTYPES = (*FLOATS, torch.float8_e8m0fnu)
 INPUT_SCALES = ("input_scale", "act_scale", "activation_scale")  # AutoFP8's, its first version's, and transformers'
 
 
@@ -60,9 +61,9 @@ class Fp8Reader(FormatReader):
 
     def read(self, module: str, window: Window) -> FloatWeight:
         outputs, inputs = window.shape
-        name = self._first_stored(module, SCALES[::-1] if self._settings.weight_block_size else SCALES)
+        name = self._scales_name(module)
         block = self._block(self.tensors.shape(name), outputs, inputs)
-        scales = read_grid(self.tensors, name, outputs, inputs, block, [*FLOATS, torch.float8_e8m0fnu])
+        scales = read_grid(self.tensors, name, outputs, inputs, block, SCALE_DTYPES)
         if scales.dtype == torch.float8_e8m0fnu:
             scales = powers_of_two(scales)
         if self._settings.weight_scale_semantics == "inverse":
@@ -70,6 +71,18 @@ class Fp8Reader(FormatReader):
                 raise self.tensors.error(name, "holds 0, which no weight can be divided by")
             scales = 1 / scales.float()
         return read_e4m3(self.tensors, module, window, scales, block[1], self._input_scale(module))
+
+    def outline(self, module: str, outputs: int, inputs: int) -> Outline:
+        tensors, name = self.tensors, self._scales_name(module)
+        block = self._block(tensors.shape(name), outputs, inputs)
+        check_grid(tensors, name, outputs, inputs, block, SCALE_DTYPES)
+        tensors.checked_shape(f"{module}.weight", (outputs, inputs), [torch.float8_e4m3fn])
+        dtype = torch.float32 if self._settings.weight_scale_semantics else scale_dtype(tensors, name)
+        rounds_inputs = self._settings.activation_scheme in ("static", "dynamic")
+        return Outline(inputs, dtype, "float", 8, block[1], rounds_inputs=rounds_inputs)
+
+    def _scales_name(self, module: str) -> str:
+        return self._first_stored(module, SCALES[::-1] if self._settings.weight_block_size else SCALES)
 
     def _first_stored(self, module: str, parts: tuple[str, ...]) -> str:
         """If none is stored, the first, which is then reported as missing."""

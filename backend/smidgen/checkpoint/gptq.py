@@ -16,11 +16,11 @@ from smidgen.checkpoint.gptq_zeros import (
     StoredZeros,
     relative_spread,
 )
-from smidgen.checkpoint.groups import check_groups, consecutive_groups, find_group_size
+from smidgen.checkpoint.groups import check_groups, consecutive_groups, find_group_size, likely_group_size
 from smidgen.checkpoint.json_fields import parse_json
-from smidgen.checkpoint.tensors import INDICES, Tensors
+from smidgen.checkpoint.tensors import FLOATS, HEADERS_ONLY, INDICES, Tensors
 from smidgen.checkpoint.window import Window
-from smidgen.weights import IntWeight
+from smidgen.weights import IntWeight, Outline
 
 WIDTHS = (4, 8, 3, 2)
 TGI_NAMES = {"bits": "gptq_bits", "group_size": "gptq_groupsize"}  # of its tensors; in capitals, of its variables
@@ -42,7 +42,7 @@ class GptqReader(FormatReader):
             for key in ModuleSettings.model_fields
         }
         for key, name in TGI_NAMES.items():
-            if name in tensors:
+            if name in tensors and tensors.device != HEADERS_ONLY:
                 self._claims[key][f"The tensor {name}"] = int(tensors.read_number(name, INDICES))
             if text := os.environ.get(variable := name.upper()):
                 try:
@@ -55,22 +55,35 @@ class GptqReader(FormatReader):
 
     def read(self, module: str, window: Window) -> IntWeight:
         tensors, claims, (outputs, inputs) = self.tensors, self._claims_about(module), window.shape
-        rows = tensors.checked_shape(f"{module}.qweight", (None, outputs), [torch.int32])[0]
-        bits = next((bits for bits in WIDTHS if words_for(inputs, bits) == rows), None)
-        if bits is None:
-            raise tensors.error(
-                f"{module}.qweight",
-                f"has {rows} rows for {inputs} inputs, which makes {32 * rows / inputs:g} bits a weight; "
-                "GPTQ is served at 2, 3, 4 and 8 bits",
-            )
+        bits = self._bits(module, outputs, inputs)
         self._compare(claims, "bits", bits, module)
         scales = tensors.read(f"{module}.scales", (None, outputs))
         zero_words = tensors.read(f"{module}.qzeros", (len(scales), words_for(outputs, bits)), [torch.int32])
         zeros = self._zeros(module, StoredZeros(zero_words, bits, outputs), claims)
         groups = self._groups(module, len(scales), inputs, claims)
-        words = tensors.read(f"{module}.qweight", (rows, outputs), [torch.int32], window.cut(bits, 32)[::-1])
+        shape = (words_for(inputs, bits), outputs)
+        words = tensors.read(f"{module}.qweight", shape, [torch.int32], window.cut(bits, 32)[::-1])
         codes = canonical_codes(words.T, bits, window.inputs.count)
         return IntWeight(codes, scales.T.contiguous(), zeros.T.contiguous(), groups, canonical_bits(bits))
+
+    def outline(self, module: str, outputs: int, inputs: int) -> Outline:
+        tensors, claims, bits = self.tensors, self._claims_about(module), self._bits(module, outputs, inputs)
+        count = tensors.checked_shape(f"{module}.scales", (None, outputs), FLOATS)[0]
+        tensors.checked_shape(f"{module}.qzeros", (count, words_for(outputs, bits)), [torch.int32])
+        size = likely_group_size(inputs, count, next(iter(claims["group_size"].values()), None))
+        dtype, is_shuffled = tensors.dtype(f"{module}.scales"), any(claims["desc_act"].values())
+        return Outline(inputs, dtype, "int", canonical_bits(bits), size, is_shuffled)
+
+    def _bits(self, module: str, outputs: int, inputs: int) -> int:
+        rows = self.tensors.checked_shape(f"{module}.qweight", (None, outputs), [torch.int32])[0]
+        bits = next((bits for bits in WIDTHS if words_for(inputs, bits) == rows), None)
+        if bits is None:
+            raise self.tensors.error(
+                f"{module}.qweight",
+                f"has {rows} rows for {inputs} inputs, which makes {32 * rows / inputs:g} bits a weight; "
+                "GPTQ is served at 2, 3, 4 and 8 bits",
+            )
+        return bits
 
     def _claims_about(self, module: str) -> Claims:
         if (found := self._settings.override_of(module)) is None:

@@ -1,6 +1,6 @@
 """Which scale belongs to which weights."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 
@@ -28,6 +28,12 @@ def find_group_size(tensors: Tensors, name: str, inputs: int, count: int, stated
     return possible.pop()
 
 
+def likely_group_size(inputs: int, count: int, stated: int | None) -> int:
+    """For an outline, which must not fail where a tensor's values would tell."""
+    sizes = (size for size in (stated, *USUAL_GROUP_SIZES) if size and size > 0 and -(-inputs // size) == count)
+    return next(sizes, -(-inputs // count))
+
+
 def check_groups(tensors: Tensors, name: str, groups: torch.Tensor, count: int) -> torch.Tensor:
     lowest, highest = map(int, groups.aminmax())
     if (lowest, highest) != (0, count - 1):
@@ -39,13 +45,26 @@ def grid_shape(outputs: int, inputs: int, block: Block) -> tuple[int, int]:
     return -(-outputs // block[0]), -(-inputs // block[1])
 
 
+def check_grid(
+    tensors: Tensors, name: str, outputs: int, inputs: int, block: Block, dtypes: Collection[torch.dtype]
+) -> tuple[int, ...]:
+    """Its shape. Writers may leave out trailing dimensions of length 1."""
+    stored, expected = tensors.shape(name), grid_shape(outputs, inputs, block)
+    is_shortened = (*stored, 1, 1)[:2] == expected and len(stored) < 2
+    return tensors.checked_shape(name, stored if is_shortened else expected, dtypes)
+
+
+def scale_dtype(tensors: Tensors, name: str) -> torch.dtype:
+    """Once read: scales of one byte are widened."""
+    return dtype if (dtype := tensors.dtype(name)).itemsize > 1 else torch.bfloat16
+
+
 def read_grid(
-    tensors: Tensors, name: str, outputs: int, inputs: int, block: Block, dtypes: Iterable[torch.dtype]
+    tensors: Tensors, name: str, outputs: int, inputs: int, block: Block, dtypes: Collection[torch.dtype]
 ) -> torch.Tensor:
-    """A value for each block, as [outputs, groups]. Writers may leave out trailing dimensions of length 1."""
-    rows, columns = expected = grid_shape(outputs, inputs, block)
-    stored = tensors.shape(name)
-    grid = tensors.read(name, stored if (*stored, 1, 1)[:2] == expected and len(stored) < 2 else expected, [*dtypes])
+    """A value for each block, as [outputs, groups]."""
+    rows, columns = grid_shape(outputs, inputs, block)
+    grid = tensors.read(name, check_grid(tensors, name, outputs, inputs, block, dtypes), dtypes)
     if rows == outputs:
         return grid.reshape(rows, columns)
     # As bytes, since float8 lacks most operations.

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from smidgen.checkpoint.formats import open_reader
-from smidgen.checkpoint.tensors import INDICES, Tensors
+from smidgen.checkpoint.tensors import FLOATS, INDICES, Tensors
 from smidgen.checkpoint.window import Axis, Window
 from smidgen.errors import ConfigError
-from smidgen.weights import DenseWeight, FloatWeight, IntWeight, Weight
+from smidgen.weights import DenseWeight, FloatWeight, IntWeight, Outline, Weight
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ class Checkpoint:
                 f"quantization is {quantization}, but {folder} is {stored or 'unquantized'}; "
                 f"allowed for it: auto, {', '.join(allowed)}"
             )
+        self.is_stored_quantized = stored is not None
         self._quantize = None if stored else LOAD_TIME_SCHEMES.get(quantization)
         self.quantization = stored or (quantization if self._quantize else "none")
 
@@ -62,6 +63,16 @@ class Checkpoint:
         window = self._layer_window(outputs, inputs)
         stacked = self.tensors.read(name, (count, *window.shape), cut=([slice(None)], *window.cut()))
         return [self._layer_part(DenseWeight(values), window, inputs) for values in stacked]
+
+    def stored_outline(self, module: str, outputs: int, inputs: int) -> Outline:
+        """Of `stored_weight`, from the headers."""
+        if self._reader and self._reader.holds(module):
+            return self._reader.outline(module, outputs, inputs)
+        return self.dense_outline(f"{module}.weight", outputs, inputs)
+
+    def dense_outline(self, name: str, *shape: int) -> Outline:
+        self.tensors.checked_shape(name, shape, FLOATS)
+        return Outline(shape[-1], self.tensors.dtype(name))
 
     def inputs_by_group(self, module: str, inputs: int) -> torch.Tensor:
         """The module's inputs, with those of each group side by side."""

@@ -13,17 +13,25 @@ from smidgen.model_files import refuse_lfs_pointer, weight_files
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
+HEADERS_ONLY = torch.device("meta")  # as the device of a checkpoint whose values are not read, and may be absent
+_DTYPES = {
+    "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
+    "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64,
+    "F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+}  # fmt: skip
 
 Shape = tuple[int | None, ...]  # None allows any length
 Cut = Sequence[Sequence[slice]]  # for each of the first dimensions, the parts to read
 
 
-def _open(path: Path) -> Any:
+def _open(path: Path, device: torch.device) -> Any:
     if not path.is_file():
         raise CheckpointError(f"{path} is missing")
     try:
         path.open("rb").close()  # safetensors reports any file that it cannot open as absent
-        return safe_open(path, "pt")
+        # For torch the mapping is writable, which a machine with less memory than the file may refuse.
+        return safe_open(path, "np" if device == HEADERS_ONLY else "pt")
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from None
     except SafetensorError as error:
@@ -55,7 +63,7 @@ class Tensors:
         self.folder, self.device = folder, device
         self._files: dict[str, Any] = {}
         for path in weight_files(folder):
-            file = _open(path)
+            file = _open(path, device)
             if repeated := self._files.keys() & file.keys():
                 raise CheckpointError(f"{folder}: tensor {min(repeated)} is in {path.name} and in another shard")
             self._files.update(dict.fromkeys(file.keys(), file))
@@ -75,7 +83,14 @@ class Tensors:
         return tuple(self._file(name).get_slice(name).get_shape())
 
     def checked_shape(self, name: str, shape: Shape, dtypes: Collection[torch.dtype]) -> tuple[int, ...]:
-        return tuple(self._checked(name, shape, dtypes).shape)
+        """From the header alone. The tensor does not count as read."""
+        self._check(name, self.dtype(name), found := self.shape(name), shape, dtypes)
+        return found
+
+    def dtype(self, name: str) -> torch.dtype:
+        if (stored := self._file(name).get_slice(name).get_dtype()) not in _DTYPES:
+            raise self.error(name, f"is {stored}, a type that no format that is served has")
+        return _DTYPES[stored]
 
     def is_stored_as(self, name: str, *dtypes: str) -> bool:
         """`dtypes` are the names in a safetensors header, such as I8."""
@@ -98,7 +113,7 @@ class Tensors:
         return self.read_on_cpu(name, shape if math.prod(shape) == 1 else (1,), dtypes).item()
 
     def size_in_bytes(self, name: str) -> int:
-        return self._mapped(name).nbytes
+        return math.prod(self.shape(name)) * self.dtype(name).itemsize
 
     def read_bytes(self, name: str, rows: int = 1, cut: Cut = ()) -> torch.Tensor:
         """In that many rows and on the device, for a tensor whose type is only a container."""
@@ -127,13 +142,18 @@ class Tensors:
 
     def _checked(self, name: str, shape: Shape, dtypes: Collection[torch.dtype]) -> torch.Tensor:
         tensor = self._mapped(name)
-        if tensor.dtype not in dtypes:
-            raise self.error(name, f"is {tensor.dtype}; expected {' or '.join(map(str, dtypes))}{self._beside(name)}")
-        lengths_fit = all(want in (have, None) and have for want, have in zip(shape, tensor.shape, strict=False))
-        if tensor.dim() != len(shape) or not lengths_fit:
-            expected = ", ".join("any" if length is None else str(length) for length in shape)
-            raise self.error(name, f"has shape {list(tensor.shape)}; expected [{expected}] from config.json")
+        self._check(name, tensor.dtype, tensor.shape, shape, dtypes)
         return tensor
+
+    def _check(
+        self, name: str, dtype: torch.dtype, found: Sequence[int], shape: Shape, dtypes: Collection[torch.dtype]
+    ) -> None:
+        if dtype not in dtypes:
+            raise self.error(name, f"is {dtype}; expected {' or '.join(map(str, dtypes))}{self._beside(name)}")
+        lengths_fit = all(want in (have, None) and have for want, have in zip(shape, found, strict=False))
+        if len(found) != len(shape) or not lengths_fit:
+            expected = ", ".join("any" if length is None else str(length) for length in shape)
+            raise self.error(name, f"has shape {list(found)}; expected [{expected}] from config.json")
 
     def _read(
         self, name: str, shape: Shape, dtypes: Collection[torch.dtype], device: torch.device, cut: Cut = ()

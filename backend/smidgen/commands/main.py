@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from smidgen.commands import bench, quantize, serve
+from smidgen.commands import bench, check, plan, quantize, serve
 from smidgen.errors import SmidgenError
 from smidgen.logs import show_logs, without_secrets
 from smidgen.termination import write_termination_log
@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="smidgen", description="Serve quantized language models.")
     parser.add_argument("--version", action="version", version=f"smidgen {metadata.version('smidgen')}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (serve, quantize, bench):
+    for command in (serve, plan, check, quantize, bench):
         command.add_parser(subparsers)
     args = parser.parse_args(argv)
     log_format = getattr(args, "log_format", "text")

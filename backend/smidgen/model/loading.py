@@ -1,7 +1,7 @@
 """Builds one rank's part of the decoder from a checkpoint, one layer at a time."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 
@@ -10,6 +10,7 @@ from smidgen.group import Group
 from smidgen.model.adapter_slots import AdapterSite, Source
 from smidgen.model.decoder import Decoder, Layer
 from smidgen.model.experts import Expert, Experts
+from smidgen.model.naming import embedding_source, expert_block, expert_modules, names_in, stacked_experts
 from smidgen.model.projection import Mlp, Module, Projection
 from smidgen.model.rope import Rope
 from smidgen.model.sharding import Shard, indices, part_of
@@ -18,10 +19,6 @@ from smidgen.ops import LayerShape, Norm, Ops, Scoring
 from smidgen.weights import DenseWeight, Weight
 
 log = logging.getLogger(__name__)
-
-# Writers keep Mixtral's own names, or take those that transformers has in memory, which are also Qwen's.
-EXPERT_BLOCKS = ("mlp", "block_sparse_moe")
-EXPERT_MODULES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
 
 
 def _window(layer: LayerSpec, max_context: int) -> int | None:
@@ -62,7 +59,7 @@ class _Loader:
         self.group, self.shard = group, Shard.plan(spec, group.size, group.rank)
         self.hidden = Axis(spec.hidden_size)
         self.spec, self.checkpoint, self.ops, self.max_context = spec, checkpoint, ops, max_context
-        self.names = spec.names[self._first_held(f"{names.root}.{names.final_norm}" for names in spec.names)]
+        self.names = names_in(checkpoint, spec)
         self.rotations = {rope: self._rotation(rope) for rope in {layer.rope for layer in spec.layers}}
 
     def decoder(self, layers_loaded: Callable[[int], None]) -> Decoder:
@@ -102,10 +99,6 @@ class _Loader:
         checkpoint.require_all_read()
         return decoder
 
-    def _first_held(self, modules: Iterable[str]) -> int:
-        """Which of several namings the checkpoint has. If none, the first, which an error will then name."""
-        return next((index for index, module in enumerate(modules) if self.checkpoint.holds(module)), 0)
-
     def _rotation(self, rope: Rope | None) -> torch.Tensor:
         """A row for each position. With longrope, the rows of short sequences come before those of long ones."""
         head_size, short = self.spec.head_size, self.spec.short_context
@@ -130,10 +123,8 @@ class _Loader:
 
     def _embedding_and_head(self) -> tuple[torch.Tensor, Weight]:
         checkpoint, dtype, tied = self.checkpoint, self.ops.target.dtype, self.spec.is_tied
-        own, head_name = f"{self.names.root}.{self.names.embedding}", self.names.head
+        source, head_name = embedding_source(checkpoint, self.names, tied), self.names.head
         shape, tokens = (self.spec.vocab_size, self.spec.hidden_size), self.shard.vocabulary
-        # Of two tied tensors, a writer may have kept either, or both.
-        source = head_name if tied and not checkpoint.holds(own) and checkpoint.holds(head_name) else own
         stored = checkpoint.tensors.read(f"{source}.weight", shape, cut=[[slice(tokens.start, tokens.stop)]])
         embedding = stored.to(dtype) if stored.element_size() >= dtype.itemsize else stored
         if tied and not checkpoint.holds(head_name):
@@ -222,16 +213,16 @@ class _Loader:
     def _experts(self, prefix: str, width: int, spec: ExpertsSpec) -> Experts:
         """Every rank has the router, and a part of each expert."""
         checkpoint, hidden = self.checkpoint, self.hidden
-        block = f"{prefix}.{EXPERT_BLOCKS[self._first_held(f'{prefix}.{name}.gate' for name in EXPERT_BLOCKS)]}"
+        block = expert_block(checkpoint, prefix)
         router = Module(checkpoint.stored_weight(f"{block}.gate", Axis(spec.count), hidden))
         experts: list[Expert]
-        if (stacked := f"{block}.experts.gate_up_proj") in checkpoint.tensors:
-            columns = self._columns(f"{block}.experts.down_proj", width)
-            ups = checkpoint.stacked_layer_weights(stacked, spec.count, Axis.join([columns, columns]), hidden)
-            downs = checkpoint.stacked_layer_weights(f"{block}.experts.down_proj", spec.count, hidden, columns)
+        if stacked := stacked_experts(checkpoint, block):
+            columns = self._columns(stacked[1], width)
+            ups = checkpoint.stacked_layer_weights(stacked[0], spec.count, Axis.join([columns, columns]), hidden)
+            downs = checkpoint.stacked_layer_weights(stacked[1], spec.count, hidden, columns)
             experts = [([Module(up)], Module(down)) for up, down in zip(ups, downs, strict=True)]
         else:
-            gate, up, down = EXPERT_MODULES[self._first_held(f"{block}.experts.0.{each[0]}" for each in EXPERT_MODULES)]
+            gate, up, down = expert_modules(checkpoint, block)
             experts = [
                 self._mlp_modules(f"{block}.experts.{index}", (gate, up), down, width, has_bias=False)
                 for index in range(spec.count)

@@ -1,12 +1,14 @@
-"""The defaults that depend on the device. The worker and the plan both take them from here."""
+"""The limits that follow from the device and its memory. The worker and the plan both take them from here."""
 
 import torch
 
 from smidgen.config import ModelConfig
-from smidgen.errors import ConfigError
+from smidgen.errors import ConfigError, EngineError
 from smidgen.group import Group
 from smidgen.model.spec import ModelSpec
+from smidgen.step import PAGE_SIZE
 
+UNMEASURED_GPU_BYTES = 2**29  # kept free for graph objects, and kernels that libraries load on first use
 _LARGE_GPU_BYTES = 60 * 2**30
 
 
@@ -44,6 +46,22 @@ def wanted_context(config: ModelConfig, spec: ModelSpec) -> int:
     if (max_context := config.max_context or spec.max_context) > spec.max_context:
         raise ConfigError(f"max_context is {max_context}, but the model allows at most {spec.max_context}")
     return max_context
+
+
+def cache_pages(config: ModelConfig, fitting: int, max_batch_size: int, max_context: int, room: str) -> int:
+    """How many of the `fitting` pages the KV cache takes. `room` says where that number came from."""
+    if config.kv_cache_tokens:
+        pages = -(-config.kv_cache_tokens // PAGE_SIZE)
+        if pages > fitting:
+            raise ConfigError(f"kv_cache_tokens is {config.kv_cache_tokens}, but {room}")
+        room = f"kv_cache_tokens is {config.kv_cache_tokens}"
+    elif not fitting:
+        raise EngineError(f"out of memory: {room}")
+    else:
+        pages = min(fitting, max_batch_size * -(-max_context // PAGE_SIZE))
+    if config.max_context and pages * PAGE_SIZE < max_context:
+        raise ConfigError(f"max_context is {max_context}, but {room}")
+    return pages
 
 
 def choose_dtype(config: ModelConfig, spec: ModelSpec, group: Group) -> torch.dtype:

@@ -7,7 +7,8 @@ import torch
 
 from smidgen import host
 from smidgen.config import ModelConfig
-from smidgen.errors import ConfigError, EngineError
+from smidgen.plan.limits import UNMEASURED_GPU_BYTES, cache_pages
+from smidgen.plan.report import DEFAULT_FRACTION
 from smidgen.runner.runner import SCORED_AT_ONCE, Runner
 from smidgen.sampling import MAX_LOGPROBS, SamplingParams
 from smidgen.step import NO_ADAPTER, PAGE_SIZE, Admission, Step
@@ -15,11 +16,9 @@ from smidgen.step import NO_ADAPTER, PAGE_SIZE, Admission, Step
 log = logging.getLogger(__name__)
 
 GIB = 2**30
-DEFAULT_FRACTION = {"cuda": 0.9, "cpu": 0.5}
-UNMEASURED_GPU_BYTES = GIB // 2  # graph objects, and kernels that libraries load on first use
 
 
-def _largest_step(requests: int, tokens: int, max_context: int, adapter_slot: int) -> Step:
+def largest_step(requests: int, tokens: int, max_context: int, adapter_slot: int) -> Step:
     """As many tokens as a step can have, with every costly setting. All of it writes to the scratch page."""
     requests = min(requests, tokens)
     counts = [1] * requests
@@ -44,7 +43,7 @@ def _spare_gpu_bytes(runner: Runner, fraction: float, max_context: int) -> int:
     torch.cuda.empty_cache()
     runner.allocate_cache(0, [runner.max_batch_size])
     slot = 0 if runner.adapters else NO_ADAPTER  # empty, but its step is the larger one
-    step = _largest_step(runner.max_batch_size, runner.decoder.ops.target.max_tokens, max_context, slot)
+    step = largest_step(runner.max_batch_size, runner.decoder.ops.target.max_tokens, max_context, slot)
     runner.forward(step)
     runner.sample(step)()
     # The allocator still holds what the step needed at its peak.
@@ -75,18 +74,9 @@ def size_cache(runner: Runner, config: ModelConfig, max_context: int, device_sha
         f"memory_fraction {fraction:.2g} of the {'GPU' if on_gpu else 'host'} leaves {spare / GIB:.2f} GiB for the "
         f"KV cache{' of one rank' * (group.size > 1)}, which holds {fitting * PAGE_SIZE} tokens"
     )
-    if config.kv_cache_tokens:
-        pages = -(-config.kv_cache_tokens // PAGE_SIZE)
-        if pages > fitting:
-            raise ConfigError(f"kv_cache_tokens is {config.kv_cache_tokens}, but {room}")
-        room = f"kv_cache_tokens is {config.kv_cache_tokens}"
-    elif not fitting:
-        raise EngineError(f"out of memory: {room}. Raise memory_fraction, or lower max_batch_size and max_step_tokens")
-    else:
-        pages = min(fitting, runner.max_batch_size * -(-max_context // PAGE_SIZE))
-    if pages * PAGE_SIZE >= max_context:
-        return pages, max_context
-    if config.max_context:
-        raise ConfigError(f"max_context is {max_context}, but {room}")
-    log.warning("The context is cut from %d to %d tokens: %s.", max_context, pages * PAGE_SIZE, room)
-    return pages, pages * PAGE_SIZE
+    advice = "" if fitting else ". Raise memory_fraction, or lower max_batch_size and max_step_tokens"
+    pages = cache_pages(config, fitting, runner.max_batch_size, max_context, room + advice)
+    if pages * PAGE_SIZE < max_context:
+        cause = f"kv_cache_tokens is {config.kv_cache_tokens}" if config.kv_cache_tokens else room
+        log.warning("The context is cut from %d to %d tokens: %s.", max_context, pages * PAGE_SIZE, cause)
+    return pages, min(max_context, pages * PAGE_SIZE)

@@ -16,6 +16,7 @@ from smidgen.model_files import fingerprints
 from smidgen.ops import Ops, Target
 from smidgen.ops.selector import Rules
 from smidgen.ops.verdicts import Verdicts, verdicts_path
+from smidgen.plan.in_worker import check_plan
 from smidgen.plan.limits import choose_dtype, step_limits, wanted_context
 from smidgen.runner.adapters import Adapters
 from smidgen.runner.device import choose_device
@@ -49,6 +50,7 @@ def start_runner(load: Load, report: Report, group: Group | None = None) -> tupl
         device, choose_dtype(config, spec, group), max_step_tokens, config.fp8_arithmetic, config.uses_adapters
     )
     checkpoint = Checkpoint(load.folder, config.quantization, device)
+    check_plan(load, spec, checkpoint, device)
     files_digest = hashlib.sha256(repr(sorted(fingerprints(load.folder).items())).encode()).hexdigest()
 
     report(Progress("testing kernels", 0, 1))

@@ -4,6 +4,8 @@ import logging
 import time
 
 from smidgen.errors import EngineError, SmidgenError
+from smidgen.plan.for_server import plan_for_server
+from smidgen.plan.report import Outcome
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.predictor import Predictor
 
@@ -13,13 +15,15 @@ log = logging.getLogger(__name__)
 def load_all(dataplane: DataPlane) -> None:
     """One after another, so that each measures the memory that the earlier ones have left."""
     predictors = list(dataplane.predictors.values())
+    # A subclass's load() may fetch or change the files, and a Ray cluster has other devices.
+    left_out = [each.name for each in predictors if type(each).load is not Predictor.load or each.config.ray_address]
+    left_out += [each.name for each in predictors if each.engine.ready]
+    outcomes = plan_for_server({each.name: each.config for each in predictors}, left_out)
     for predictor in predictors:
         if dataplane.draining:
             return
         try:
-            mine = predictor.config.device
-            sharing = sum(other.config.device == mine or "auto" in (other.config.device, mine) for other in predictors)
-            predictor.engine.device_share = 1 / sharing
+            _follow(predictor, outcomes[predictor.name])
             _load(predictor)
         except BaseException as error:  # sys.exit() would end only this thread, and the model would load for ever
             if not isinstance(error, SmidgenError):  # a subclass's own mistake, whose author needs the traceback
@@ -28,6 +32,16 @@ def load_all(dataplane: DataPlane) -> None:
             predictor.engine.close()
             dataplane.failures[predictor.name] = error
         dataplane.loading.discard(predictor.name)
+
+
+def _follow(predictor: Predictor, outcome: Outcome) -> None:
+    if outcome.error and outcome.is_refused and not predictor.engine.ready:
+        raise outcome.error
+    predictor.engine.device_share = outcome.device_share
+    if outcome.error:
+        log.warning("%s has no plan, so it is loaded without one: %s", predictor.name, outcome.error)
+    elif outcome.plan:
+        log.info("Plan for %s: %s.", predictor.name, outcome.plan.summary)
 
 
 def _load(predictor: Predictor) -> None:

@@ -8,8 +8,7 @@ from smidgen.weights.floating import E2M1, E4M3, NF4, FloatWeight
 from smidgen.weights.grouped import pack_codes, unpack_codes
 from smidgen.weights.integer import IntWeight
 from smidgen.weights.lora import Adapter, Lora
-
-Weight = DenseWeight | IntWeight | FloatWeight
+from smidgen.weights.outline import Outline, Weight
 
 
 def concat(parts: Sequence[Weight]) -> Weight | None:
@@ -29,6 +28,7 @@ __all__ = [
     "FloatWeight",
     "IntWeight",
     "Lora",
+    "Outline",
     "Weight",
     "concat",
     "pack_codes",

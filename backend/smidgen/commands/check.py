@@ -1,0 +1,71 @@
+"""`smidgen check`."""
+
+import argparse
+import json
+import logging
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from smidgen.check.scrub import scrubbed
+from smidgen.check.surroundings import surroundings
+from smidgen.commands.plan import add_common_flags, named_models
+
+
+def add_parser(subparsers: Any) -> None:
+    summary = "test the kernels, generate a few tokens, and print a report for a bug tracker"
+    parser = subparsers.add_parser("check", help=summary, description=summary, allow_abbrev=False)
+    parser.add_argument("model", nargs="?", metavar="MODEL|REPOSITORY", help="default: a tiny model of random weights")
+    add_common_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    for handler in logging.root.handlers:  # people paste the log along with the report
+        handler.addFilter(_scrub_record)
+    report = {"machine": surroundings()} | _trials(args)
+    failed = "failure" in report or any("failure" in model for model in report["models"].values())
+    fell_back = any(model.get("fallbacks") for model in report["models"].values())
+    report = scrubbed(report | {"result": "failed" if failed else "passed with fallbacks" if fell_back else "passed"})
+    print(json.dumps(report, indent=2) if args.json else "\n".join(_lines(report)))
+    return int(failed)
+
+
+def _trials(args: argparse.Namespace) -> dict[str, Any]:
+    try:
+        from smidgen.check.trial import try_models  # late: a broken install belongs in the report
+
+        with tempfile.TemporaryDirectory(prefix="smidgen-check-") as scratch:
+            configs, failures = named_models(args, args.model or _tiny_model(Path(scratch)))
+            unread = {name: {"failure": str(error)} for name, error in failures.items()}
+            return {"models": try_models(configs, as_text=not args.json) | unread}
+    except Exception as error:
+        return {"models": {}, "failure": f"{type(error).__name__}: {error}"}
+
+
+def _tiny_model(parent: Path) -> str:
+    from smidgen.bench.random_checkpoint import write_random_checkpoint
+    from smidgen.bench.shapes import SHAPES, Scheme
+
+    write_random_checkpoint(folder := parent / "tiny-random", SHAPES["tiny"], Scheme(act_order=True))
+    return str(folder)
+
+
+def _scrub_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = scrubbed(record.getMessage()), None
+    return True
+
+
+def _lines(section: dict[str, Any], indent: str = "") -> Iterator[str]:
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            yield f"{indent}{key}:"
+            yield from _lines(value, indent + "  ")
+        elif isinstance(value, list) and value and isinstance(value[0], str):
+            yield f"{indent}{key}:"
+            yield from (f"{indent}  {line}".rstrip() for line in value)
+        elif key == "text":  # a model can say anything, control characters too
+            yield f"{indent}{key}: {value!r}"
+        else:
+            yield f"{indent}{key}: {'none' if value in ([], {}) else value}"

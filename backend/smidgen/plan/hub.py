@@ -1,0 +1,113 @@
+"""A model's folder for planning. For a hub id it has the settings, and weight files with nothing but their headers."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from huggingface_hub import constants, get_session, hf_hub_download, hf_hub_url, model_info, try_to_load_from_cache
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+from smidgen.config import ModelConfig, is_written_as_path
+from smidgen.engine.download import explain, model_folder
+from smidgen.errors import CheckpointError, SmidgenError
+from smidgen.model_files import SETTINGS_FILES, WEIGHT_INDEX_SUFFIX, shard_names, weight_entries, weight_files
+
+_LENGTH_BYTES = 8
+_USUAL_HEADER_BYTES = 2**16
+_LARGEST_HEADER_BYTES = 10**8  # the format's own limit
+_REQUESTS_AT_ONCE = 16
+
+
+def is_on_hub(config: ModelConfig) -> bool:
+    return not (os.path.exists(os.path.expanduser(config.model)) or is_written_as_path(config.model))
+
+
+def files_at_hand(config: ModelConfig) -> list[Path] | None:
+    """The weight files, unless some have yet to be downloaded. It asks no server."""
+    with contextlib.suppress(SmidgenError, OSError, ValueError):
+        if not is_on_hub(config):
+            return weight_files(model_folder(config))
+        if isinstance(cached := try_to_load_from_cache(config.model, "config.json", revision=config.revision), str):
+            files = weight_files(Path(cached).parent)
+            return files if all(file.exists() for file in files) else None
+    return None
+
+
+@contextlib.contextmanager
+def header_folder(config: ModelConfig) -> Iterator[Path]:
+    if not is_on_hub(config):
+        yield model_folder(config)
+        return
+    with tempfile.TemporaryDirectory(prefix="smidgen-plan-") as name:
+        try:
+            _fill(Path(name), config.model, config.revision)
+        except SmidgenError as error:
+            raise _about_the_model(error, name, config) from None
+        except Exception as error:  # the hub client also lets its HTTP library's errors through
+            raise CheckpointError(explain(error, config.model, config.revision)) from None
+        try:
+            yield Path(name)
+        except SmidgenError as error:
+            raise _about_the_model(error, name, config) from None
+
+
+def _about_the_model(error: SmidgenError, folder: str, config: ModelConfig) -> SmidgenError:
+    return type(error)(str(error).replace(folder, config.model))
+
+
+def _fill(folder: Path, repo: str, revision: str | None) -> None:
+    cache = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
+    commit = cache.name
+    try:
+        listed = model_info(repo, revision=commit, timeout=constants.DEFAULT_REQUEST_TIMEOUT).siblings or []
+        names, source = {file.rfilename for file in listed if "/" not in file.rfilename}, repo
+    except Exception:
+        names, source = set(os.listdir(cache)), f"the hub cannot be asked, and the cached copy of {repo}"
+
+    def link(name: str) -> None:
+        (folder / name).symlink_to(Path(hf_hub_download(repo, name, revision=commit)).absolute())
+
+    def add_weights(name: str) -> None:
+        if (cache / name).exists():
+            link(name)
+        else:
+            _write_hollow(folder / name, hf_hub_url(repo, name, revision=commit))
+
+    for name in ("config.json", *names.intersection(SETTINGS_FILES)):
+        link(name)
+    files = weight_entries(names, folder, source)
+    if files[0].endswith(WEIGHT_INDEX_SUFFIX):
+        link(files[0])
+        files = shard_names(folder / files[0])
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        list(pool.map(add_weights, files))
+
+
+def _write_hollow(path: Path, url: str) -> None:
+    """A sparse file of the true size, which the loader's own code can open and check."""
+    start, size = _first_bytes(url, _USUAL_HEADER_BYTES)
+    length = _LENGTH_BYTES + int.from_bytes(start[:_LENGTH_BYTES], "little")
+    if len(start) < length <= min(size, _LARGEST_HEADER_BYTES):
+        start, _ = _first_bytes(url, length)
+    with path.open("wb") as file:
+        file.write(start)
+        file.truncate(size)
+
+
+def _first_bytes(url: str, count: int) -> tuple[bytes, int]:
+    """And the size of the whole file. A mirror that ignores the range is cut off."""
+    headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+    timeout, content = constants.DEFAULT_REQUEST_TIMEOUT, bytearray()
+    with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as response:
+        hf_raise_for_status(response)
+        size = response.headers.get("Content-Range", "").rpartition("/")[2] or response.headers.get("Content-Length")
+        if not (size and size.isdigit()):
+            raise CheckpointError(f"the hub does not say how large {url.rpartition('/')[2]} is")
+        for piece in response.iter_bytes():
+            content += piece
+            if len(content) >= count:
+                break
+    return bytes(content[:count]), int(size)

@@ -1,0 +1,35 @@
+"""The plan that a worker makes before it reads a weight. It has imported torch already, so this takes milliseconds."""
+
+import logging
+
+import torch
+
+from smidgen.checkpoint import Checkpoint
+from smidgen.messages import Load
+from smidgen.model.spec import ModelSpec
+from smidgen.plan.machine import Machine
+from smidgen.plan.planner import Planner
+
+log = logging.getLogger(__name__)
+
+
+def check_plan(load: Load, spec: ModelSpec, checkpoint: Checkpoint, device: torch.device) -> None:
+    """Raises only for a model that surely cannot fit. Otherwise measuring has the last word."""
+    if load.place and load.place.rank:
+        return
+    if load.place and load.config.ray_address:
+        log.info("No plan is made: the ranks may be on machines that differ.")
+        return
+    try:
+        planner = Planner(load.config, Machine.of(device), spec, checkpoint)
+        if not (refusal := planner.refusal(load.device_share)):
+            plan = planner.plan(load.device_share)
+    except Exception as error:  # if the fault is the checkpoint's, loading it will say so
+        log.info("No plan can be made, so loading goes ahead without one: %s", error)
+        return
+    if refusal:
+        raise refusal
+    if plan.fits:
+        log.info("Plan: %s.", plan.summary)
+    else:
+        log.warning("It may not fit, which loading will show. By the plan: %s.", plan.summary)

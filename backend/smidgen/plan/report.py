@@ -1,0 +1,84 @@
+"""A plan as data. Sizes are in bytes."""
+
+from dataclasses import dataclass
+
+from smidgen.errors import SmidgenError
+
+DEFAULT_FRACTION = {"cuda": 0.9, "cpu": 0.5}
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    shard: str
+    weights: int
+    adapter_slots: int
+    state: int  # the penalties' counts, the page table and the rotation tables
+    workspace: int  # of the largest step, and of the CUDA graphs
+    overhead: int  # the CUDA context, libraries and the allocator's slack; on a CPU, the process itself
+    kv_cache: int
+    kv_bytes_per_token: int
+
+    @property
+    def beside_cache(self) -> int:
+        return self.weights + self.adapter_slots + self.state + self.workspace + self.overhead
+
+    @property
+    def total(self) -> int:
+        return self.beside_cache + self.kv_cache
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    quantization: str  # as in Engine.info
+    formats: list[str]  # how the layers' weights are coded, the commonest first
+    dtype: str
+    device: str  # "cpu", or the GPU's name
+    device_bytes: int
+    memory_fraction: float
+    kernels: dict[str, str]  # as in Engine.info, if all pass their self-tests
+    ranks: list[RankPlan]
+    max_batch_size: int
+    max_step_tokens: int
+    kv_cache_tokens: int
+    max_context: int
+    wanted_context: int  # more than max_context, if memory cuts it
+    problem: str | None  # why it does not fit
+    advice: list[str]  # changes, each of which would make it fit
+
+    @property
+    def fits(self) -> bool:
+        return self.problem is None
+
+    def requests_of(self, tokens: int) -> int:
+        """How many requests of that length run at once."""
+        return min(self.max_batch_size, self.kv_cache_tokens // tokens) if tokens else 0
+
+    @property
+    def summary(self) -> str:
+        if self.problem:
+            return self.problem + (f". It would fit with {', or '.join(self.advice)}" if self.advice else "")
+        rank, count = max(self.ranks, key=lambda each: each.total), len(self.ranks)
+        return (
+            f"{gib(rank.weights)} of weights and {gib(rank.beside_cache - rank.weights)} beside them"
+            f"{f' on the fullest of {count} ranks' * (count > 1)}, and a KV cache of {self.kv_cache_tokens} tokens, "
+            f"in memory_fraction {self.memory_fraction:.2g} of {gib(self.device_bytes)} on {self.device}"
+        )
+
+
+@dataclass
+class Outcome:
+    """For one of a server's models."""
+
+    plan: Plan | None = None
+    error: SmidgenError | None = None  # why it has no plan, or why it is refused
+    is_refused: bool = False  # loading it would surely fail
+    device_share: float = 1
+
+    @property
+    def fits(self) -> bool:
+        return self.error is None and self.plan is not None and self.plan.fits

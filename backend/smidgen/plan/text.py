@@ -1,0 +1,70 @@
+"""A plan as people and programs read it."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+from smidgen.plan.report import Outcome, Plan, gib
+
+_ROWS = {
+    "weights": "weights",
+    "adapter slots": "adapter_slots",
+    "sampler state, tables": "state",
+    "step workspace, graphs": "workspace",
+    "context, overhead": "overhead",
+    "KV cache": "kv_cache",
+    "total": "total",
+}
+_REQUEST_LENGTHS = (1024, 4096, 32768)
+
+
+def as_data(outcome: Outcome) -> dict[str, Any]:
+    data: dict[str, Any] = {"fits": outcome.fits, "error": str(outcome.error) if outcome.error else None}
+    if plan := outcome.plan:
+        data |= dataclasses.asdict(plan) | {"requests": _requests(plan)}
+        data["ranks"] = [dataclasses.asdict(rank) | {"total": rank.total} for rank in plan.ranks]
+    return data
+
+
+def as_lines(outcome: Outcome) -> list[str]:
+    if (plan := outcome.plan) is None:
+        return [f"error: {outcome.error}"]
+    by_kernel = itertools.groupby(sorted(plan.kernels, key=plan.kernels.__getitem__), plan.kernels.__getitem__)
+    return [
+        f"format   {'unquantized' if plan.quantization == 'none' else plan.quantization}: {'; '.join(plan.formats)}",
+        f"device   {plan.device}, {gib(plan.device_bytes)}, memory_fraction {plan.memory_fraction:.2g}",
+        f"steps    in {plan.dtype}, up to {plan.max_batch_size} requests and {plan.max_step_tokens} tokens",
+        *(f"{'' if n else 'kernels':9}{kind}: {', '.join(names)}" for n, (kind, names) in enumerate(by_kernel)),
+        "",
+        *_table(plan),
+        "",
+        *_verdict(plan),
+    ]
+
+
+def _requests(plan: Plan) -> dict[int, int]:
+    """How many run at once, by their length."""
+    lengths = [length for length in _REQUEST_LENGTHS if length < plan.max_context] + [plan.max_context]
+    return {length: plan.requests_of(length) for length in lengths if length}
+
+
+def _table(plan: Plan) -> list[str]:
+    """Neighbouring ranks that are alike share a column."""
+    shown = [tuple(f"{getattr(rank, key) / 2**30:.2f}" for key in _ROWS.values()) for rank in plan.ranks]
+    columns = [["GiB", *_ROWS]]
+    for cells, alike in itertools.groupby(range(len(shown)), shown.__getitem__):
+        first, *others = alike
+        columns.append([f"ranks {first}-{others[-1]}" if others else f"rank {first}", *cells])
+    return [f"{name:22}" + "".join(f"{cell:>12}" for cell in cells) for name, *cells in zip(*columns, strict=True)]
+
+
+def _verdict(plan: Plan) -> list[str]:
+    advice = [f"    {change}" for change in plan.advice]
+    if not plan.fits:
+        ending = "Any one of these would make it fit:" if advice else "No single change of a key would make it fit."
+        return [f"It does not fit: {plan.problem}.", ending, *advice]
+    requests = ", ".join(f"{count} of {length} tokens" for length, count in _requests(plan).items())
+    lines = [f"It fits, with a KV cache of {plan.kv_cache_tokens} tokens.", f"Requests at once: {requests}."]
+    if plan.max_context < plan.wanted_context:
+        lines.append(f"The context is cut from {plan.wanted_context} to {plan.max_context} tokens.")
+    return lines + (["Any one of these would give it more:", *advice] if advice else [])

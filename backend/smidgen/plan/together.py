@@ -1,0 +1,70 @@
+"""The plans of the models that one server would load."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from smidgen.config import ModelConfig
+from smidgen.errors import SmidgenError
+from smidgen.plan.hub import header_folder
+from smidgen.plan.machine import Machine
+from smidgen.plan.planner import Planner, open_model
+from smidgen.plan.report import DEFAULT_FRACTION, Outcome, gib
+from smidgen.plan.shares import divide
+
+
+def plan_together(
+    configs: Mapping[str, ModelConfig],
+    machine_for: Callable[[ModelConfig], Machine],
+    left_out: Collection[str] = (),
+) -> dict[str, Outcome]:
+    """The models that are `left_out` get no plan, but still a share."""
+    outcomes, planners, machines = {name: Outcome() for name in configs}, {}, {}
+    for name, config in configs.items():
+        try:
+            machines[name] = machine_for(config)
+            if name not in left_out:
+                planners[name] = _planner(config, machines[name], outcomes[name])
+        except SmidgenError as error:
+            outcomes[name].error = error
+    for machine in set(machines.values()):
+        names = [name for name in machines if machines[name] == machine and not outcomes[name].is_refused]
+        _share(machine, {name: configs[name] for name in names}, planners, outcomes)
+    for name, planner in planners.items():
+        outcome = outcomes[name]
+        if not outcome.is_refused:
+            outcome.plan = planner.plan(outcome.device_share)
+        elif planner.refusal():
+            outcome.plan = planner.plan()
+    return outcomes
+
+
+def _planner(config: ModelConfig, machine: Machine, outcome: Outcome) -> Planner:
+    with header_folder(config) as folder:
+        try:
+            opened = open_model(folder, config)
+        except SmidgenError:
+            outcome.is_refused = True
+            raise
+        planner = Planner(config, machine, *opened)
+    outcome.error = planner.refusal()
+    outcome.is_refused = outcome.error is not None
+    return planner
+
+
+def _share(
+    machine: Machine, configs: Mapping[str, ModelConfig], planners: Mapping[str, Planner], outcomes: dict[str, Outcome]
+) -> None:
+    """On a Ray cluster a model has GPUs of its own, so its memory_fraction is not of this device."""
+    stated = {
+        name: each.memory_fraction for name, each in configs.items() if each.memory_fraction and not each.ray_address
+    }
+    needs = {
+        name: planners[name].sizing.need if name in planners else None
+        for name, config in configs.items()
+        if not config.memory_fraction
+    }
+    memory = f"the {gib(machine.memory)} of the {'GPU' if machine.card else 'host'}"
+    division = divide(needs, stated, DEFAULT_FRACTION[machine.kind], memory)
+    for name, share in division.shares.items():
+        outcomes[name].device_share = share
+    for name, error in division.refused.items():
+        outcomes[name].error, outcomes[name].is_refused = error, True

@@ -1,0 +1,94 @@
+"""What the plan says of weights and kernels, against the loader itself."""
+
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from smidgen import ModelConfig
+from smidgen.bench.random_checkpoint import write_random_checkpoint
+from smidgen.bench.shapes import SHAPES, Scheme
+from smidgen.checkpoint import Checkpoint
+from smidgen.group import Group
+from smidgen.model.adapter_slots import AdapterSlots
+from smidgen.model.config_json import read_spec
+from smidgen.model.loading import layer_shape, load_decoder
+from smidgen.model.sharding import Shard
+from smidgen.ops import Ops, Target, selector
+from smidgen.plan.cards import CARDS
+from smidgen.plan.machine import Machine
+from smidgen.plan.planner import Planner, open_model
+from smidgen_kernels.gpu import Gpu
+from support.models import EXHAUSTIVE, edit_tensors, tool_written_models, write_llama
+
+MODELS = tool_written_models()
+CPU = torch.device("cpu")
+
+
+class PosingAsGpu(str):
+    """A device for which kernels are chosen as for a GPU, while torch keeps the tensors on the CPU."""
+
+    type = "cuda"
+
+
+def loaded(folder, config, card, dtype, rank):
+    """One rank as the real loader and the real packers make it. No kernel runs."""
+    spec, group = read_spec(folder), Group(CPU)
+    group.rank, group.size = rank, config.tensor_parallel
+    gpu = card and Gpu(card.capability, card.processors, 0)
+    target = Target(PosingAsGpu("cpu") if card else CPU, dtype, 16, config.fp8_arithmetic, True, posing_as=gpu)
+    with mock.patch.multiple(selector, self_test=mock.Mock(), finish_work=mock.Mock(), is_poisoned=lambda _: False):
+        ops = Ops(target, layer_shape(spec, Shard.plan(spec, group.size, rank), 64, 16), spec.vocab_size)
+        decoder = load_decoder(spec, Checkpoint(folder, config.quantization, CPU), ops, group, 64, lambda done: None)
+    with mock.patch("torch.empty", wraps=torch.empty) as empty:
+        AdapterSlots(ops, decoder.adapter_sites, config.adapter_slots, config.max_adapter_rank)
+    count, capacity = empty.call_args_list[0].args
+    return decoder.nbytes, count * capacity * dtype.itemsize, ops.kernels
+
+
+def assert_planned_as_loaded(folder: Path, gpu, ranks, **keys):
+    config = ModelConfig(model=folder, tensor_parallel=ranks, adapter_api=True, adapter_slots=2, **keys)
+    planner = Planner(config, Machine(CARDS.get(gpu)), *open_model(folder, config))
+    plan, kernels = planner.plan(), {}
+    for rank, planned in enumerate(plan.ranks):
+        weights, slots, own_kernels = loaded(folder, config, CARDS.get(gpu), getattr(torch, plan.dtype), rank)
+        kernels |= own_kernels
+        assert planned.adapter_slots == slots
+        if ranks > 1 and "act-order" in str(plan.formats):  # the order itself decides how a rank's inputs are padded
+            assert planner.sizing.surely_weights[rank] <= weights
+        else:
+            assert planned.weights == weights
+    assert plan.kernels == kernels
+
+
+@pytest.mark.parametrize(("index", "name"), list(enumerate(sorted(MODELS))))
+def test_checkpoints_that_real_tools_wrote(index, name):
+    others = [("cpu", 1), ("a10g", 2), ("cpu", 3), ("l4", 3)]
+    for gpu, ranks in [("h100", 1), *(others if EXHAUSTIVE else [others[index % 4]])]:
+        assert_planned_as_loaded(MODELS[name], gpu, ranks)
+
+
+def test_the_padding_for_act_order_on_several_ranks_evens_out_at_a_real_width(tmp_path):
+    shape = SHAPES["1b"]._replace(layers=1, mlp=512, vocab_size=512)
+    write_random_checkpoint(tmp_path, shape, Scheme(group_size=32, act_order=True))
+    config = ModelConfig(model=tmp_path, tensor_parallel=4)
+    plan = Planner(config, Machine(CARDS["a100"]), *open_model(tmp_path, config)).plan()
+    weights = loaded(tmp_path, config, CARDS["a100"], torch.bfloat16, 1)[0]
+    assert plan.ranks[1].weights == pytest.approx(weights, rel=0.03)
+
+
+@pytest.mark.parametrize(("gpu", "ranks"), [("cpu", 1), ("h100", 3), ("t4", 2)])
+@pytest.mark.parametrize("quantization", ["auto", "fp8", "int8", "int4", "nf4"])
+def test_quantizing_while_loading(tiny_llama, quantization, gpu, ranks):
+    assert_planned_as_loaded(tiny_llama, gpu, ranks, quantization=quantization)
+
+
+@pytest.mark.parametrize("both_are_stored", [False, True])
+def test_tied_tables_and_widths_that_need_padding(tmp_path, both_are_stored):
+    model = write_llama(tmp_path, tie_word_embeddings=True, hidden_size=200, intermediate_size=332, vocab_size=301)
+    if both_are_stored:
+        edit_tensors(tmp_path, {"lm_head.weight": model.lm_head.weight.clone()})
+    for gpu in ("cpu", "h100"):
+        for quantization in ("nf4", "fp8"):
+            assert_planned_as_loaded(tmp_path, gpu, 2, quantization=quantization)
