@@ -1,0 +1,49 @@
+# docker build -t smidgen:0.1.0 .                              for NVIDIA GPUs; it also runs on a CPU
+# docker build -t smidgen:0.1.0-cpu --build-arg DEVICE=cpu .   without CUDA's libraries
+FROM python:3.11-slim-bookworm
+
+# Triton compiles its launchers with the C compiler at run time. CUDA itself comes in torch's wheels.
+# Debian removes a package's old versions, so a pin here would soon break the build.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 1000 --user-group --home-dir /data --no-create-home smidgen \
+    && install --directory --owner 1000 --group 0 --mode 0775 /data
+
+ARG DEVICE=gpu
+ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+WORKDIR /opt/smidgen
+
+COPY requirements-image.txt ./
+RUN case "$DEVICE" in \
+        gpu) cp requirements-image.txt pins.txt ;; \
+        cpu) grep -vE '^(cuda|nvidia)-' requirements-image.txt > pins.txt \
+            && pip install --no-cache-dir --no-deps --index-url "$TORCH_CPU_INDEX" "$(grep '^torch==' pins.txt)" ;; \
+        *) echo "DEVICE must be gpu or cpu, not $DEVICE" >&2; exit 1 ;; \
+    esac \
+    && pip install --no-cache-dir --no-deps --requirement pins.txt
+
+COPY pyproject.toml README.md LICENSE ./
+COPY backend backend
+COPY kernels kernels
+RUN pip install --no-cache-dir --no-deps . && pip check
+
+# Only /data and /tmp are written to. USER is for torch, which fails under a uid that has no name.
+ENV HOME=/data \
+    HF_HOME=/data \
+    NUMBA_CACHE_DIR=/data/numba \
+    SMIDGEN_CACHE_DIR=/data/smidgen \
+    TRITON_CACHE_DIR=/data/triton \
+    USER=smidgen \
+    SMIDGEN_HOST=0.0.0.0 \
+    PYTHONUNBUFFERED=1
+# Some clusters, such as GKE, mount the driver's libraries here and do not register them.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+USER 1000:1000
+WORKDIR /data
+EXPOSE 8080 8081
+ENTRYPOINT ["smidgen"]
+CMD ["serve", "--model-dir", "/mnt/models"]
