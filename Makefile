@@ -7,14 +7,14 @@ PYTEST = OMP_NUM_THREADS=1 pytest $(PARALLEL)
 # The quantize extra needs an older transformers, so it has an environment of its own, laid over the main one.
 EXTRA = $(VENV)/quantize
 
-.PHONY: run test test-properties soak growth test-ranks test-compile test-quantize test-quantize-long quick lint
+.PHONY: run test test-properties soak growth test-ranks test-compile test-quantize test-quantize-long test-k8s quick lint image-pins
 
 run: $(VENV)/.installed
 	examples/run.sh
 
 test: $(VENV)/.installed
-	$(PYTEST) --ignore tests/quantize
-	$(MAKE) --no-print-directory test-quantize
+	$(PYTEST) --ignore tests/quantize --ignore tests/deploy
+	$(MAKE) --no-print-directory test-k8s test-quantize
 
 test-compile: $(VENV)/.installed
 	SMIDGEN_TEST_EXHAUSTIVE=1 $(PYTEST) --dist load tests/kernels/test_compile.py
@@ -37,6 +37,10 @@ test-quantize: $(EXTRA)/.installed
 test-quantize-long: $(EXTRA)/.installed
 	SMIDGEN_TEST_LONG=1 $(EXTRA)/bin/python -m pytest -s tests/quantize/test_families.py tests/quantize/test_smollm2.py
 
+test-k8s: $(VENV)/.installed
+	tests/deploy/install_tools.sh $(VENV)/k8s
+	$(PYTEST) tests/deploy
+
 quick: $(VENV)/.installed
 	$(PYTEST) -m "not slow" tests/core tests/test_config.py tests/properties/test_scheduling.py
 
@@ -45,6 +49,11 @@ lint: $(VENV)/.installed
 	ruff format --check .
 	mypy
 	lint-imports
+
+# Present pins stay where they can. To renew them all, delete the file first.
+image-pins:
+	uv pip compile pyproject.toml --extra ray -c constraints.txt --python-version 3.11 --python-platform x86_64-manylinux_2_28 \
+		--quiet --no-annotate --custom-compile-command 'make image-pins' -o requirements-image.txt
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Smidgen needs Python 3.11 or later: make PYTHON=python3.12")'

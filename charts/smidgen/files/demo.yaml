@@ -1,0 +1,5 @@
+smollm2:
+  config:
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    quantization: int8
+    device: cpu

@@ -1,0 +1,120 @@
+{{/* The models by name, as YAML: each with its defaults, checked, and with what follows from its values. */}}
+{{- define "smidgen.models" -}}
+{{- $given := .Values.models | default dict }}
+{{- if and (not $given) .Values.demo }}
+  {{- $given = .Files.Get "files/demo.yaml" | fromYaml }}
+{{- end }}
+{{- $models := dict }}
+{{- range $key, $values := $given }}
+  {{- $model := mergeOverwrite (deepCopy $.Values.modelDefaults) (deepCopy $values) }}
+  {{- $_ := set $model "name" ($model.name | default (printf "%s-%s" $.Release.Name $key)) }}
+  {{- $_ = set $model "ranks" (int ($model.config.tensor_parallel | default 1)) }}
+  {{- $_ = set $model "onGpu" (ne ($model.config.device | default "auto") "cpu") }}
+  {{- $_ = set $model "multiNode" (gt (int $model.nodes) 1) }}
+  {{- with include "smidgen.mistake" (dict "model" $model "root" $ "others" $models) }}
+    {{- fail (printf "models.%s: %s" $key .) }}
+  {{- end }}
+  {{- /* With auto, a pod whose GPU does not work would quietly serve from its CPU. */}}
+  {{- $_ = set $model.config "device" (ternary "cuda" "cpu" $model.onGpu) }}
+  {{- include "smidgen.placeFiles" $model }}
+  {{- $_ = set $models $model.name $model }}
+{{- end }}
+{{- toYaml $models }}
+{{- end }}
+
+{{/* The first mistake that the schema cannot see, and that would otherwise show only in a cluster. */}}
+{{- define "smidgen.mistake" -}}
+{{- $model := .model }}
+{{- $uri := $model.storageUri | default "" }}
+{{- $downloadsAdapters := false }}
+{{- $namedTwice := "" }}
+{{- range $name, $source := $model.adapterUris }}
+  {{- $downloadsAdapters = or $downloadsAdapters (not (hasPrefix "pvc://" $source)) }}
+  {{- if hasKey ($model.config.adapters | default dict) $name }}{{ $namedTwice = $name }}{{ end }}
+{{- end }}
+{{- $amounts := merge dict ($model.resources.limits | default dict) ($model.resources.requests | default dict) }}
+{{- /* KServe derives a label and a host name from the name, and each may have 63 characters. */}}
+{{- $longest := min 41 (sub 52 (len .root.Release.Namespace)) }}
+{{- if or (not (regexMatch "^[a-z]([-a-z0-9]*[a-z0-9])?$" $model.name)) (gt (len $model.name) $longest) -}}
+  the name {{ $model.name }} must start with a letter, and have at most {{ $longest }} of a-z, 0-9 and -; set `name`
+{{- else if hasKey .others $model.name -}}
+  another model is also named {{ $model.name }}
+{{- else if eq (empty $uri) (empty $model.config.model) -}}
+  give either config.model or storageUri
+{{- else if $namedTwice -}}
+  the adapter {{ $namedTwice }} is in both config.adapters and adapterUris
+{{- else if hasKey $amounts $model.gpuResource -}}
+  leave {{ $model.gpuResource }} out of resources; config.tensor_parallel sets it
+{{- else if and $downloadsAdapters (hasPrefix "oci" $uri) -}}
+  beside a model in an image, adapterUris must be pvc://
+{{- else if and $model.autoscaling.enabled (not $model.autoscaling.prometheus) -}}
+  autoscaling.prometheus must be the URL of a Prometheus that scrapes the pods
+{{- else if and $model.autoscaling.enabled (lt (int $model.autoscaling.maxReplicas) (int $model.replicas)) -}}
+  autoscaling.maxReplicas is below replicas
+{{- else if $model.multiNode }}
+  {{- if not (regexMatch "^(pvc|oci)://" $uri) -}}
+    on several nodes, KServe needs a storageUri of pvc:// or oci://
+  {{- else if $downloadsAdapters -}}
+    on several nodes, adapterUris must be pvc://
+  {{- else if not $model.onGpu -}}
+    on several nodes, KServe needs GPUs
+  {{- else if mod $model.ranks (int $model.nodes) -}}
+    config.tensor_parallel ({{ $model.ranks }}) must be a multiple of nodes ({{ $model.nodes }})
+  {{- else if or $model.autoscaling.enabled (ne (int $model.replicas) 1) -}}
+    on several nodes, a model has one replica and no autoscaling
+  {{- else if not .root.Values.rayTokenSecret.name -}}
+    on several nodes, Ray needs rayTokenSecret
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/*
+Decides where the weights and adapterUris appear in the pod, and points the config there.
+
+KServe takes one storageUri or a list of storageUris. The list ignores the path of a pvc://, and has one volume at the
+common parent of all downloads. So the list is used only where adapters are downloaded, under a parent of its own, and
+a model with adapterUris has its claims mounted here.
+*/}}
+{{- define "smidgen.placeFiles" -}}
+{{- $downloads := list }}
+{{- $claims := dict }}
+{{- $adapters := .config.adapters | default dict }}
+{{- range $index, $name := keys (.adapterUris | default dict) | sortAlpha }}
+  {{- $uri := get $.adapterUris $name }}
+  {{- $path := printf "/mnt/downloads/adapter-%d" $index }}
+  {{- if hasPrefix "pvc://" $uri }}
+    {{- $path = printf "/mnt/adapters/%d" $index }}
+    {{- $_ := set $claims $path $uri }}
+  {{- else }}
+    {{- $downloads = append $downloads (dict "uri" $uri "mountPath" $path) }}
+  {{- end }}
+  {{- $_ := set $adapters $name $path }}
+  {{- $_ = set $.config "adapters" $adapters }}
+{{- end }}
+{{- if .storageUri }}
+  {{- $_ := set .config "model" "/mnt/models" }}
+  {{- if and (hasPrefix "pvc://" .storageUri) .adapterUris (not .multiNode) }}
+    {{- $_ = set $claims "/mnt/models" .storageUri }}
+    {{- $_ = unset . "storageUri" }}
+  {{- else if $downloads }}
+    {{- $downloads = prepend $downloads (dict "uri" .storageUri "mountPath" "/mnt/downloads/model") }}
+    {{- $_ = set .config "model" "/mnt/downloads/model" }}
+    {{- $_ = unset . "storageUri" }}
+  {{- end }}
+{{- end }}
+{{- $_ := set . "storageUris" $downloads }}
+
+{{- /* One volume for a claim, however often it is mounted. */}}
+{{- $volumes := dict }}
+{{- range $path, $uri := $claims }}
+  {{- $parts := splitn "/" 2 (trimPrefix "pvc://" $uri) }}
+  {{- if not (hasKey $volumes $parts._0) }}
+    {{- $name := printf "claim-%d" (len $volumes) }}
+    {{- $_ = set $volumes $parts._0 $name }}
+    {{- $claim := dict "claimName" $parts._0 "readOnly" true }}
+    {{- $_ = set $ "volumes" (append $.volumes (dict "name" $name "persistentVolumeClaim" $claim)) }}
+  {{- end }}
+  {{- $mount := dict "name" (get $volumes $parts._0) "mountPath" $path "subPath" ($parts._1 | default "") "readOnly" true }}
+  {{- $_ = set $ "volumeMounts" (append $.volumeMounts $mount) }}
+{{- end }}
+{{- end }}

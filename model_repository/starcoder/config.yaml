@@ -1,0 +1,2 @@
+model: TheBloke/starcoder-GPTQ
+quantization: gptq

@@ -1,0 +1,97 @@
+"""Installs and upgrades against a real API server, which checks every field."""
+
+import json
+
+import pytest
+
+from deploy.api_server import api_server
+from deploy.controller import pods_of
+from deploy.tools import CHART, EXAMPLES, Refused, example, find
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("cluster")) as clients:
+        yield clients
+
+
+def new_namespace(cluster, name):
+    """It admits only pods that keep to Kubernetes' strictest security standard. Gives its flag."""
+    metadata = {"name": name, "labels": {"pod-security.kubernetes.io/enforce": "restricted"}}
+    cluster.kubectl("create", "-f", "-", given={"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+    return f"--namespace={name}"
+
+
+def stored(cluster, namespace):
+    kinds = "servingruntimes,clusterservingruntimes,inferenceservices"
+    return json.loads(cluster.kubectl("get", kinds, namespace, "--output=json"))["items"]
+
+
+def names(objects, kind):
+    return {each["metadata"]["name"] for each in objects if each["kind"] == kind}
+
+
+def assert_the_pods_are_admitted(cluster, namespace):
+    objects = stored(cluster, namespace)
+    pods = [pod for name in names(objects, "InferenceService") for pod in pods_of(cluster, objects, name)]
+    items = [{key: value for key, value in pod.items() if key != "downloads"} for pod in pods]
+    given = {"apiVersion": "v1", "kind": "List", "items": items}
+    assert cluster.kubectl("create", "--dry-run=server", namespace, "-f", "-", given=given).count("created") == len(
+        pods
+    )
+    assert all(pod["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"] for pod in pods)
+
+
+def test_two_releases_share_a_namespace_and_upgrade_apart(cluster, every_option):
+    namespace = new_namespace(cluster, "shared")
+    monitored = {"monitoring": {"serviceMonitor": True, "alerts": True, "dashboard": True}}
+    for release in ("one", "two"):
+        cluster.helm("install", release, CHART, namespace, values=monitored)
+    before = stored(cluster, namespace)
+    assert names(before, "InferenceService") == {"one-smollm2", "two-smollm2"}
+
+    cluster.helm("upgrade", "one", CHART, namespace, "--reuse-values", "--set", "modelDefaults.config.max_context=512")
+    after = stored(cluster, namespace)
+    assert "max_context: 512" in cluster.kubectl("get", "configmap", "one-smollm2-config", namespace, "-o", "yaml")
+    assert find(after, "InferenceService", "one-smollm2")["metadata"]["generation"] == 2
+    assert find(after, "InferenceService", "two-smollm2") == find(before, "InferenceService", "two-smollm2")
+
+    cluster.helm("upgrade", "one", CHART, namespace, values=every_option)
+    expected = {"one-hub", "one-claim", "plain", "one-nodes", "two-smollm2"}
+    assert names(stored(cluster, namespace), "InferenceService") == expected
+    assert_the_pods_are_admitted(cluster, namespace)
+
+    cluster.helm("uninstall", "one", namespace)
+    assert {each["metadata"]["name"] for each in stored(cluster, namespace)} == {"two-smidgen", "two-smollm2"}
+
+
+def test_a_runtime_for_the_whole_cluster(cluster):
+    namespace = new_namespace(cluster, "wide")
+    cluster.helm("install", "wide", CHART, namespace, "--set", "runtime.kind=ClusterServingRuntime")
+    try:
+        assert names(stored(cluster, namespace), "ClusterServingRuntime") == {"wide-smidgen"}
+        assert_the_pods_are_admitted(cluster, namespace)
+    finally:
+        cluster.helm("uninstall", "wide", namespace)
+
+
+def test_the_examples_apply(cluster):
+    namespace = new_namespace(cluster, "examples")
+    cluster.kubectl("apply", "-R", "-f", EXAMPLES, namespace)
+    assert len(names(stored(cluster, namespace), "InferenceService")) == len(list(EXAMPLES.iterdir())) - 1
+    assert_the_pods_are_admitted(cluster, namespace)
+
+
+def test_a_misspelt_value_or_field_is_rejected(cluster):
+    namespace = new_namespace(cluster, "misspelt")
+    with pytest.raises(Refused, match="tensor_paralel"):
+        cluster.helm("install", "a", CHART, namespace, "--set", "modelDefaults.config.tensor_paralel=2")
+    service = find(example("smollm2"), "InferenceService")
+    service["spec"]["predictor"]["minReplica"] = 2
+    with pytest.raises(Refused, match="minReplica"):
+        cluster.kubectl("apply", namespace, "-f", "-", given=service)
+    assert not stored(cluster, namespace)
+    with pytest.raises(Refused, match="operater"):  # the chart's schema leaves Kubernetes' own types to the server
+        cluster.helm("install", "b", CHART, namespace, values={"modelDefaults": {"tolerations": [{"operater": "x"}]}})

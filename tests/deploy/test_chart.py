@@ -1,0 +1,236 @@
+"""What the chart and the examples make, merged as the controller would merge it."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from deploy.config_schema import SCHEMA, config_schema
+from deploy.controller import GPU, container_of, pods_of
+from deploy.kubelet import Container, parsed
+from deploy.tools import CHART, CHECKOUT, EXAMPLES, Refused, example, find
+from smidgen.commands.flags import config_overrides
+from smidgen.config import ModelConfig
+from smidgen.server.repository import read_models
+from smidgen.server.worker_spec import worker_spec_keys
+
+REPOSITORY = CHECKOUT / "model_repository"
+SECRETS = {"hub": {"token": "h"}, "api": {"key": "a"}, "ray": {"token": "r"}, "tls": {}}
+
+
+def served(command):
+    """The configs that this command would serve, by name."""
+    flags = parsed(command)
+    overrides = worker_spec_keys() | config_overrides(flags)
+    configs, failures = read_models(str(flags.model_repository), flags.model_name, overrides)
+    assert not failures
+    return configs
+
+
+@pytest.fixture
+def sources(tmp_path):
+    """Each folder has a file that says which it is."""
+    for name in ("cache", "weights/tiny", "weights/adapters/near", "bucket/tiny", "bucket/far"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "config.json").write_text(name)
+    downloads = {f"s3://bucket/{name}": tmp_path / "bucket" / name for name in ("tiny", "far")}
+    return downloads | {name: tmp_path / name for name in ("cache", "weights")}
+
+
+def test_the_schema_has_the_keys_of_the_config():
+    assert json.loads(SCHEMA.read_text())["definitions"]["config"] == config_schema(), (
+        "run `python tests/deploy/config_schema.py`"
+    )
+
+
+def test_helm_lint_passes(clients, every_option):
+    for values in ({}, every_option):
+        assert "0 chart(s) failed" in clients.helm("lint", "--strict", CHART, values=values)
+
+
+def test_the_default_is_the_small_model_with_no_gpu(clients, tmp_path):
+    objects = clients.render()
+    [pod] = pods_of(clients, objects, "web-smollm2")
+    expected = ModelConfig.from_file(REPOSITORY / "smollm2" / "config.yaml", device="cpu")
+    assert served(Container(pod, objects, tmp_path).command) == {"web-smollm2": expected}
+    assert GPU not in json.dumps(objects)
+    assert [each["kind"] for each in clients.render({"demo": False})] == ["ServingRuntime"]
+
+
+def test_a_models_values_reach_its_pod(clients, every_option, sources, tmp_path):
+    objects = clients.render(every_option)
+    [pod] = pods_of(clients, objects, "web-hub")
+    container = Container(pod, objects, tmp_path / "root", sources, SECRETS)
+    expected = ModelConfig(**every_option["models"]["hub"]["config"], device="cuda", max_context=4096)
+    assert served(container.command) == {"web-hub": expected}
+    resources = container.spec["resources"]
+    assert resources["limits"][GPU] == resources["requests"][GPU] == 4
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "4Gi"}} in pod["spec"]["volumes"]
+    assert container.path("/data").resolve() == sources["cache"] and pod["spec"]["securityContext"]["fsGroup"] == 1000
+    assert {"HF_TOKEN": "h", "SMIDGEN_API_KEY": "a", "NCCL_DEBUG": "WARN"}.items() <= container.environment.items()
+    assert container.spec["image"] == "team/other:2" and pod["spec"]["imagePullSecrets"] == [{"name": "pull"}]
+    assert pod["spec"]["nodeSelector"] == {"pool": "models"} and pod["metadata"]["labels"]["team"] == "search"
+    assert parsed(container.command).drain_seconds == 300
+    service = find(objects, "InferenceService", "web-hub")
+    assert service["metadata"]["labels"]["networking.kserve.io/visibility"] == "cluster-local"
+    for kind in ("PodDisruptionBudget", "ServiceMonitor"):
+        assert find(objects, kind)["spec"]["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+
+
+def test_a_fraction_can_be_given_with_set(clients, tmp_path):
+    objects = clients.render(None, "--set", "models.a.config.model=org/a,models.a.config.memory_fraction=0.5")
+    [pod] = pods_of(clients, objects, "web-a")
+    assert served(Container(pod, objects, tmp_path).command)["web-a"].memory_fraction == 0.5
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "adapters"),
+    [
+        ("web-claim", "weights/tiny", {"near": "weights/adapters/near", "Far_away": "bucket/far"}),
+        ("plain", "bucket/tiny", {"far": "bucket/far"}),
+    ],
+)
+def test_the_config_points_to_where_each_uri_lands(clients, every_option, sources, tmp_path, name, weights, adapters):
+    objects = clients.render(every_option)
+    [pod] = pods_of(clients, objects, name)
+    config = served(Container(pod, objects, tmp_path / "root", sources, SECRETS).command)[name]
+    assert (tmp_path / config.model / "config.json").read_text() == weights
+    assert {key: (tmp_path / path / "config.json").read_text() for key, path in config.adapters.items()} == adapters
+    paths = [mount["mountPath"] for mount in container_of(pod)["volumeMounts"]]
+    assert not [inner for inner in paths for outer in paths if inner.startswith(f"{outer}/")]
+
+
+def test_only_the_model_whose_config_changes_gets_new_pods(clients, every_option):
+    before = clients.render(every_option)
+    every_option["models"]["hub"]["config"]["max_queue"] = 1
+    after = clients.render(every_option)
+    assert pods_of(clients, before, "web-hub") != pods_of(clients, after, "web-hub")
+    assert pods_of(clients, before, "web-claim") == pods_of(clients, after, "web-claim")
+
+
+def test_the_grace_period_covers_the_drain(clients, every_option):
+    cases = (clients.render(), "web-smollm2"), (clients.render(every_option), "web-hub")
+    for objects, name in (*cases, (example("storage-uri"), "my-model")):
+        [pod] = pods_of(clients, objects, name)
+        container = container_of(pod)
+        _, sleep = container["lifecycle"]["preStop"]["exec"]["command"]
+        drain = parsed(container["command"] + container["args"]).drain_seconds
+        assert pod["spec"]["terminationGracePeriodSeconds"] >= int(sleep) + drain + 5
+
+
+def test_on_several_nodes_each_pod_starts_ray_and_the_head_serves(
+    clients, every_option, sources, tmp_path, monkeypatch
+):
+    """Stand-ins print their arguments, which the real parsers then read. No Ray node is started."""
+    ray_start = pytest.importorskip("ray.scripts.scripts").start
+    objects = clients.render(every_option)
+    head, *workers = pods_of(clients, objects, "web-nodes")
+    assert [container_of(pod)["resources"]["limits"][GPU] for pod in (head, *workers)] == [4] * 3
+    (tmp_path / "bin").mkdir()
+    printing = 'printf "%s\\n" "${0##*/}" "$@" ""'
+    for name, script in {"ray": printing, "smidgen": printing, "sleep": "kill $PPID"}.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+
+    def commands(pod, root):
+        container = Container(pod, objects, tmp_path / root, sources, SECRETS)
+        assert (container.environment["RAY_AUTH_MODE"], container.environment["RAY_AUTH_TOKEN"]) == ("token", "r")
+        assert (container.path("/mnt/models") / "config.json").read_text() == "weights/tiny"
+        env = container.environment | {"PATH": str(tmp_path / "bin")}
+        done = subprocess.run(container.command, executable="/bin/sh", env=env, capture_output=True, text=True)
+        [ray, *others] = [command.splitlines() for command in done.stdout.strip().split("\n\n")]
+        assert ray[:2] == ["ray", "start"]
+        return ray_start.make_context("start", ray[2:]).params, others, container.environment
+
+    options, others, _ = commands(workers[0], "worker")
+    assert (options["address"], options["num_gpus"], options["block"]) == ("web-nodes-head-1.team.svc:6379", 4, True)
+    assert not others
+    options, [server], environment = commands(head, "head")
+    assert (options["head"], options["port"], options["num_gpus"], options["block"]) == (True, 6379, 4, False)
+    for name in ("RAY_NODE_COUNT", "TENSOR_PARALLEL_SIZE", "PIPELINE_PARALLEL_SIZE"):
+        monkeypatch.setenv(name, environment[name])
+    config = served(server)["web-nodes"]
+    assert (config.tensor_parallel, config.ray_address) == (12, "auto")
+
+
+HUB = {"config": {"model": "org/model"}}
+NODES = {"storageUri": "pvc://weights/a", "nodes": 2, "config": {"tensor_parallel": 4}}
+SCALED = {"enabled": True, "prometheus": "http://prometheus"}
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ({"config": {"model": "a/b", "quantisation": "gptq"}}, "quantisation"),
+        ({"config": {"model": "a/b", "quantization": "gqtp"}}, "config.quantization"),
+        ({"config": {"model": "a/b", "tensor_parallel": 0}}, "config.tensor_parallel"),
+        ({"config": {"model": "a/b", "revision": 1.10}}, "config.revision"),
+        (HUB | {"replica": 2}, "replica"),
+        (HUB | {"resources": {"limits": {"memory": "16GB"}}}, "limits.memory"),
+        (HUB | {"resources": {"limits": {"gpu": 1}}}, "gpu"),
+        (HUB | {"resources": {"limits": {GPU: 2}}}, "config.tensor_parallel sets it"),
+        (HUB | {"podDisruptionBudget": {"minAvailable": 1, "maxUnavailable": 1}}, "podDisruptionBudget"),
+        ({"storageUri": "/weights"}, "storageUri"),
+        ({}, "either config.model or storageUri"),
+        (HUB | {"storageUri": "pvc://weights"}, "either config.model or storageUri"),
+        (HUB | {"name": "Llama_3.1"}, "must start with a letter"),
+        (HUB | {"name": "a" * 42}, "at most 41"),
+        (HUB | {"name": "web-first"}, "also named web-first"),
+        ({"config": {"model": "a/b", "adapters": {"x": "a/x"}}, "adapterUris": {"x": "s3://x"}}, "x is in both"),
+        ({"storageUri": "oci://model", "adapterUris": {"x": "s3://x"}}, "must be pvc://"),
+        (HUB | {"autoscaling": {"enabled": True}}, "autoscaling.prometheus"),
+        (HUB | {"autoscaling": SCALED, "replicas": 5}, "maxReplicas is below"),
+        (NODES | {"storageUri": "s3://bucket"}, "pvc:// or oci://"),
+        (NODES | {"adapterUris": {"x": "s3://x"}}, "must be pvc://"),
+        (NODES | {"config": {"tensor_parallel": 4, "device": "cpu"}}, "needs GPUs"),
+        (NODES | {"nodes": 3}, r"\(4\) must be a multiple of nodes \(3\)"),
+        (NODES | {"replicas": 2}, "one replica"),
+        (NODES, "rayTokenSecret"),
+    ],
+)
+def test_a_mistake_in_a_model_is_refused(clients, model, message):
+    with pytest.raises(Refused, match=message) as refusal:
+        clients.render({"models": {"first": HUB, "second": model}})
+    assert "second" in str(refusal.value) or "propertyName" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"model": {"a": HUB}}, "model"),
+        ({"modelDefaults": {"config": {"max_contxt": 8}}}, "max_contxt"),
+        ({"image": {"tag": 1.10}}, "image.tag"),
+        ({"runtime": {"kind": "Runtime"}}, "runtime.kind"),
+        ({"monitoring": {"alerts": True}}, "needs monitoring.serviceMonitor"),
+        ({"monitoring": {"serviceMonitor": True}, "tlsSecret": {"name": "tls"}}, "monitoring.tlsConfig"),
+    ],
+)
+def test_a_mistake_elsewhere_is_refused(clients, values, message):
+    with pytest.raises(Refused, match=message):
+        clients.render(values)
+
+
+def test_the_examples_runtime_is_the_charts(clients):
+    values = {"demo": False, "hubTokenSecret": {"name": "hf-token", "optional": True}}
+    [runtime] = clients.render(values, release="smidgen-runtime")
+    del runtime["metadata"]["namespace"]
+    assert yaml.safe_load((EXAMPLES / "runtime.yaml").read_text()) == runtime
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.iterdir()} - {"runtime", "storage-uri"}))
+def test_an_example_serves_the_repositorys_entry_on_as_many_gpus_as_it_has_ranks(clients, name, tmp_path):
+    [pod] = pods_of(clients, example(name), name)
+    gpus = int(container_of(pod)["resources"]["limits"].get(GPU, 0))
+    expected = ModelConfig.from_file(REPOSITORY / name / "config.yaml", device="cuda" if gpus else "cpu")
+    assert served(Container(pod, example(name), tmp_path).command) == {name: expected}
+    assert gpus == (0 if name == "smollm2" else expected.tensor_parallel)
+
+
+@pytest.mark.parametrize("folder", ["", "my-model"], ids=["a model's folder", "a repository"])
+def test_a_bare_storage_uri_may_hold_a_config(clients, tmp_path, folder):
+    (tmp_path / "claim" / "my-model" / folder).mkdir(parents=True)
+    (tmp_path / "claim" / "my-model" / folder / "config.yaml").write_text("model: org/model")
+    [pod] = pods_of(clients, example("storage-uri"), "my-model")
+    container = Container(pod, [], tmp_path / "root", {"models": tmp_path / "claim"})
+    assert served(container.command) == {"my-model": ModelConfig(model="org/model")}
