@@ -97,7 +97,7 @@ def compare(folder, found):
     }
     print(f"\n{card}: {card.memory / 2**30:.3f} GiB\n{'MiB':26}{'planned':>10}{'measured':>10}")
     for name, (planned, measured) in (held_to_5_percent | parts).items():
-        print(f"{name:26}{planned / MIB:10.0f}{measured / MIB:10.0f}{planned / measured - 1:+8.1%}")
+        print(f"{name:26}{planned / MIB:10.0f}{measured / MIB:10.0f}{planned / max(measured, 1) - 1:+8.1%}")
     for name, sizes in marks.items():
         print(f"{name:12}", {key: size // MIB for key, size in sizes.items()})
     assert [name for name, (planned, measured) in held_to_5_percent.items() if abs(planned / measured - 1) > 0.05] == []
