@@ -3,15 +3,18 @@
 import contextlib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from smidgen.bounded_json import parse_json
 from smidgen.errors import InvalidRequest
 from smidgen.validation import Settings
 
 MAX_LOGPROBS = 20
 MAX_MERGED = 16
 MAX_STOPS = 256  # each is searched for after every token, on the loop that all requests share
+MAX_STOP_LENGTH = 256
+MAX_TOKEN_IDS = 4096  # in logit_bias, and in stop_token_ids
+MAX_NAME_LENGTH = 1024  # of cache_salt, and of an adapter's name or source
 
 # vLLM's settings that we lack, each with the value at which it changes nothing.
 _UNSUPPORTED: dict[str, bool | int | None] = {
@@ -38,6 +41,11 @@ def _is_neutral(value: Any, neutral: bool | int | None) -> bool:
     return value in (None, neutral) or str(value).lower() in (str(neutral).lower(), str(float(neutral)))
 
 
+def _check_lengths(name: str, texts: tuple[str, ...], most: int) -> None:
+    if (longest := max(map(len, texts), default=0)) > most:
+        raise InvalidRequest(f"{name} must have at most {most} characters, not {longest}")
+
+
 class MergedAdapters(Settings):
     """A weighted merge of adapters, under LoRAX's names."""
 
@@ -47,7 +55,7 @@ class MergedAdapters(Settings):
     ids: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
         min_length=1, max_length=MAX_MERGED, description="the adapters' names"
     )
-    weights: tuple[float, ...] = Field(description="a number for each adapter")
+    weights: tuple[float, ...] = Field(fail_fast=True, description="a number for each adapter")
     merge_strategy: Literal["linear", "ties", "dare_linear", "dare_ties"] = "linear"
     density: float = Field(default=1.0, ge=0, le=1)
     majority_sign_method: Literal["total", "frequency"] = "total"
@@ -56,6 +64,7 @@ class MergedAdapters(Settings):
     def _check_together(self) -> Self:
         if len(self.weights) != len(self.ids):
             raise InvalidRequest(f"weights must have a number for each of the {len(self.ids)} ids")
+        _check_lengths("each of ids", self.ids, MAX_NAME_LENGTH)
         if self.density == 0 and self.merge_strategy != "linear":
             raise InvalidRequest(f"density must be above 0 for {self.merge_strategy}")
         return self
@@ -81,7 +90,7 @@ class SamplingParams(Settings):
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)  # how many alternatives go with each token
     prompt_logprobs: int | None = Field(default=None, ge=0, le=0)  # 0: score the prompt's own tokens
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = Field(default=(), max_length=MAX_STOPS)
-    stop_token_ids: tuple[int, ...] = ()
+    stop_token_ids: tuple[int, ...] = Field(default=(), max_length=MAX_TOKEN_IDS)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -109,23 +118,25 @@ class SamplingParams(Settings):
         """As for the settings below, a list may come as JSON text. Any other text is one stop string."""
         if not isinstance(value, str):
             return value
-        parsed = cls._accept_json(value)
+        parsed = value
+        with contextlib.suppress(ValueError, InvalidRequest):
+            parsed = parse_json(value, "stop")
         is_list = isinstance(parsed, list) and set(map(type, parsed)) == {str}
         return parsed if is_list else (value,)
 
     @field_validator("logit_bias", "stop_token_ids", mode="before")
     @classmethod
-    def _accept_json(cls, value: Any) -> Any:
+    def _accept_json(cls, value: Any, info: ValidationInfo) -> Any:
         """A V2 request parameter cannot hold a list or a mapping, other than as JSON text."""
         if isinstance(value, str):
             with contextlib.suppress(ValueError):
-                return from_json(value)
+                return parse_json(value, str(info.field_name))
         return value
 
     @field_validator("merged_adapters", mode="before")
     @classmethod
-    def _read_merge(cls, value: Any) -> Any:
-        value = cls._accept_json(value)
+    def _read_merge(cls, value: Any, info: ValidationInfo) -> Any:
+        value = cls._accept_json(value, info)
         try:
             return MergedAdapters(**{str(key): value[key] for key in value}) if isinstance(value, dict) else value
         except InvalidRequest as error:
@@ -133,6 +144,11 @@ class SamplingParams(Settings):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
+        _check_lengths("each stop string", self.stop, MAX_STOP_LENGTH)
+        _check_lengths("cache_salt", (self.cache_salt or "",), MAX_NAME_LENGTH)
+        _check_lengths("lora_name", (self.lora_name or "",), MAX_NAME_LENGTH)
+        if len(self.logit_bias) > MAX_TOKEN_IDS:
+            raise InvalidRequest(f"logit_bias must have at most {MAX_TOKEN_IDS} tokens, not {len(self.logit_bias)}")
         if self.lora_name and self.merged_adapters:
             raise InvalidRequest(f"merged_adapters excludes a single adapter, and {self.lora_name!r:.100} is named too")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

@@ -40,6 +40,10 @@ def wait_until_running(server):
 
     def wait(count):
         wait_for(lambda: server.metric("smidgen_requests_running", "tiny") == count)
-        wait_for(lambda: (server.metric("smidgen_kv_pages_in_use", "tiny") > 0) == (count > 0))
+        wait_for(
+            lambda: (
+                (pages := server.metric("smidgen_kv_pages_in_use", "tiny")) is not None and bool(pages) == bool(count)
+            )
+        )
 
     return wait

@@ -1,5 +1,6 @@
 """Predictor subclasses as users write them. The header x-hook picks what one does to a request."""
 
+import asyncio
 import dataclasses
 
 import kserve.errors
@@ -25,7 +26,7 @@ class Hooked(smidgen.Predictor):
             case "refuse":
                 raise kserve.errors.InvalidInput("not that prompt")
             case "crash":
-                raise KeyError("a secret")
+                raise KeyError(request.prompt)
             case "forget":
                 return None
         return request
@@ -35,7 +36,23 @@ class Hooked(smidgen.Predictor):
             return [smidgen.Delta("can"), smidgen.Delta("ned")]
         if headers.get("x-hook") == "break":
             return self.break_midway(request, headers)
+        if headers.get("x-hook") == "paced":
+            return self.paced()
+        if headers.get("x-hook") == "flood":
+            return self.flood()
         return super().predict(request, headers)
+
+    async def paced(self):
+        """One token after 0.3 s, and four more after another 0.3 s."""
+        for tokens, finish_reason in (([1], None), ([2, 3, 4, 5], "length")):
+            await asyncio.sleep(0.3)
+            yield smidgen.Delta("x", tokens, finish_reason, num_prompt_tokens=7)
+
+    async def flood(self):
+        """Soon more than any buffer holds."""
+        while True:
+            await asyncio.sleep(0.001)
+            yield smidgen.Delta("x" * 2**18)
 
     async def break_midway(self, request, headers):
         async for delta in super().predict(request, headers):

@@ -102,7 +102,7 @@ def test_a_client_that_leaves_frees_its_request(server, wait_until_running, rout
         ("absent/generate_stream", {"text_input": "a"}, 503, "there is no folder"),
         ("tiny/generate", "{", 400, "the body is not valid JSON"),
         ("tiny/generate", "[]", 400, "the body must be a JSON object"),
-        pytest.param("tiny/generate", "[" * 10_000, 400, "the body is not valid JSON", id="deep"),
+        pytest.param("tiny/generate", "[" * 10_000, 400, "the body is nested more than 64 deep", id="deep"),
         pytest.param("tiny/generate", " " * (2**24 + 1), 413, "the body is larger than", id="large"),
         ("tiny/generate", '{"text_input": "\\ud800"}', 400, "the body is not valid JSON"),
         ("tiny/generate", '{"text_input": "a", "temperature": NaN}', 400, "temperature must be a number"),

@@ -80,8 +80,9 @@ def test_failures_in_hooks(ask, server, wait_until_running):
     with pytest.raises(Refused, match=r"INTERNAL.*preprocess must give a smidgen\.Request"):
         ask("a", "forget")
     with pytest.raises(Refused, match=r"INTERNAL.*internal error \(KeyError\)") as caught:
-        ask("a", "crash")
-    assert "a secret" not in str(caught.value) and "a secret" in server.log
+        ask("a secret", "crash")
+    assert "a secret" not in str(caught.value) + server.log
+    assert "raise KeyError(request.prompt)\nKeyError\n" in server.log
     with pytest.raises(Refused, match="broke midway"):
         ask("a", "break", ENDLESS)
     wait_until_running(0)

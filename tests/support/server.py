@@ -7,10 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 START_SECONDS = 600
 
@@ -30,6 +31,8 @@ class Server:
     log_file: Path
     http_port: int = 0
     grpc_port: int = 0
+    scheme: str = "http"
+    http_options: dict = field(default_factory=dict)  # for httpx, such as a key's header or a certificate to trust
 
     @property
     def log(self):
@@ -40,16 +43,23 @@ class Server:
         return f"127.0.0.1:{self.grpc_port}"
 
     def url(self, path):
-        return f"http://127.0.0.1:{self.http_port}{path}"
+        return f"{self.scheme}://127.0.0.1:{self.http_port}{path}"
 
-    def get(self, path):
-        return httpx.get(self.url(path), timeout=60)
+    def get(self, path, **options):
+        return httpx.get(self.url(path), timeout=60, **self.http_options | options)
 
     def post(self, path, body, **options):
-        return httpx.post(self.url(path), json=body, timeout=60, **options)
+        return httpx.post(self.url(path), json=body, timeout=60, **self.http_options | options)
 
-    def metric(self, name, model):
-        return float(re.search(rf'^{name}{{model_name="{model}"}} (\S+)$', self.get("/metrics").text, re.M)[1])
+    def samples(self):
+        return [
+            sample for family in text_string_to_metric_families(self.get("/metrics").text) for sample in family.samples
+        ]
+
+    def metric(self, name, model, **labels):
+        """The value of the series with just these labels, or None if there is none."""
+        labels["model_name"] = model
+        return next((s.value for s in self.samples() if (s.name, s.labels) == (name, labels)), None)
 
     def wait_for(self, condition):
         """Like wait_for, but fails with the log if the server exits first."""
@@ -61,8 +71,8 @@ class Server:
         return wait_for(alive_and, START_SECONDS)
 
     def wait_until_listening(self):
-        ports = self.wait_for(lambda: re.search(r"REST on \S+:(\d+), gRPC on \S+:(\d+)", self.log))
-        self.http_port, self.grpc_port = map(int, ports.groups())
+        ports = self.wait_for(lambda: re.search(r"REST on (\w+):\S+:(\d+), gRPC on \S+:(\d+)", self.log))
+        self.scheme, self.http_port, self.grpc_port = ports[1], int(ports[2]), int(ports[3])
 
     def wait_until_ready(self):
         self.wait_until_listening()

@@ -1,18 +1,20 @@
 """The server's models and their state, as both transports see them."""
 
 import logging
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from importlib import metadata
 from typing import Any, NamedTuple
 
 from smidgen.errors import ConfigError, InvalidRequest, NotReady, SmidgenError
-from smidgen.request import Delta
+from smidgen.messages import Ready
+from smidgen.request import Delta, Request
 from smidgen.server import sdk
 from smidgen.server.limits import LargeRequests
 from smidgen.server.predictor import Headers, Predictor
-from smidgen.server.status import NotFound
-from smidgen.server.v2 import MODEL_VERSION, Call
+from smidgen.server.status import NotFound, Overloaded, log_unexpected
+from smidgen.server.traffic import Record, Traffic
+from smidgen.server.v2 import MODEL_VERSION
 
 log = logging.getLogger(__name__)
 
@@ -40,12 +42,16 @@ class DataPlane(sdk.DataPlane):
         self.loading = set(self.predictors)
         self.failures = dict(failures)  # the models that will not serve, and why
         self.draining = False
-        self.open_requests = 0
+        self.traffic = {name: Traffic() for name in (*self.predictors, *failures)}
         self.large_requests = LargeRequests()
         for predictor in predictors:
             for name in predictor.config.adapters:
                 if self.has_model(name) or len(self.models_with_adapter(name)) > 1:
                     log.warning("%s's adapter %s shares its name, so only lora_name picks it", predictor.name, name)
+
+    @property
+    def open_requests(self) -> int:
+        return sum(traffic.open_requests for traffic in self.traffic.values())
 
     def has_model(self, name: str) -> bool:
         return name in self.predictors or name in self.failures
@@ -58,12 +64,12 @@ class DataPlane(sdk.DataPlane):
         models = [name] if self.has_model(name) else self.models_with_adapter(name)
         if not models:
             known = ", ".join(self.predictors)
-            raise NotFound(f"there is no model {name!r}; this server has {known}")
+            raise NotFound(f"there is no model {name!r:.300}; this server has {known}")
         if len(models) > 1:
             raise InvalidRequest(f"{name} is an adapter of {' and of '.join(models)}: call one of them, with lora_name")
         [model] = models
         if version not in ("", MODEL_VERSION):
-            raise NotFound(f"{name} has no version {version!r}; its only one is {MODEL_VERSION}")
+            raise NotFound(f"{name} has no version {version!r:.100}; its only one is {MODEL_VERSION}")
         if model in self.failures:
             raise NotReady(f"{model} cannot be served: {self.failures[model]}")
         return Target(self.predictors[model], None if name == model else name)
@@ -71,42 +77,87 @@ class DataPlane(sdk.DataPlane):
     async def serving(self, name: str, version: str = "") -> Target:
         """The model, if it takes requests now. Raises NotReady with the cause if not."""
         target = self.find(name, version)
-        predictor = target.predictor
-        if self.draining:
-            raise NotReady("the server is shutting down")
-        if predictor.name in self.loading:
-            raise NotReady(f"{name} is still loading")
-        predictor.engine.check_ready()
-        if not await predictor.healthy():
+        self._check_open(target.predictor)
+        if not await target.predictor.healthy():
             raise NotReady(f"{name} reports that it is not healthy")
         return target
 
-    async def respond(
-        self, predictor: Predictor, call: Call, headers: Headers
-    ) -> AsyncGenerator[tuple[Delta, dict[str, list[Any]]], None]:
-        """Each part of the answer, with its output tensors."""
-        self.open_requests += 1
+    @asynccontextmanager
+    async def receiving(self, name: str, version: str = "") -> AsyncIterator[Target]:
+        """Like serving(), around the reading of a request: one that is refused here is counted and logged too."""
         try:
-            async with aclosing(predictor.answer(call.request, headers, call.stream)) as deltas:
-                async for delta in deltas:
-                    yield delta, call.outputs(delta, predictor.token_text)
-        finally:
-            self.open_requests -= 1
+            yield await self.serving(name, version)
+        except Exception as error:
+            models = [name] if self.has_model(name) else self.models_with_adapter(name)
+            if len(models) == 1:
+                record = Record(models[0], self.traffic[models[0]], self.predictors.get(models[0]))
+                record.asks_for(None if name in models else name)
+            else:
+                record = Record(None, Traffic(), None)
+            record.end(error)
+            raise
 
-    async def respond_once(self, predictor: Predictor, call: Call, headers: Headers) -> dict[str, list[Any]]:
-        [outputs] = [outputs async for _, outputs in self.respond(predictor, call, headers)]
-        return outputs
+    async def answer(
+        self, predictor: Predictor, request: Request, headers: Headers, stream: bool
+    ) -> AsyncGenerator[Delta, None]:
+        """The one way in, for every protocol. Unless `stream` is set, there is exactly one Delta.
+
+        Close it (contextlib.aclosing) unless it is read to its end: until then, it has a place in the queue.
+        """
+        traffic = self.traffic[predictor.name]
+        record = Record(predictor.name, traffic, predictor)
+        record.on_request(request)
+        try:
+            with self._place_in_queue(predictor, traffic):
+                async with aclosing(predictor.answer(request, headers, stream, record)) as deltas:
+                    async for delta in deltas:
+                        yield delta
+        except BaseException as error:
+            record.end(error)
+            raise
+        record.end(None)
+
+    @contextmanager
+    def _place_in_queue(self, predictor: Predictor, traffic: Traffic) -> Iterator[None]:
+        self._check_open(predictor)
+        batch, queue = predictor.engine.info.max_batch_size, predictor.config.max_queue
+        if traffic.open_requests >= batch + queue:
+            raise Overloaded(
+                f"the queue of {predictor.name} is full (max_batch_size {batch}, max_queue {queue}); try again later"
+            )
+        traffic.open_requests += 1
+        try:
+            yield
+        finally:
+            traffic.open_requests -= 1
+
+    def _check_open(self, predictor: Predictor) -> None:
+        if self.draining:
+            raise NotReady("the server is shutting down")
+        if predictor.name in self.loading:
+            raise NotReady(f"{predictor.name} is still loading")
+        predictor.engine.check_ready()
 
     async def model_ready(self, model_name: str, disable_predictor_health_check: bool = False) -> bool:
         try:
             await self.serving(model_name)
         except NotReady:
             return False
+        except Exception as error:  # from a subclass's healthy(); a probe needs no key, so it must not tell
+            log_unexpected(f"The health check of {model_name}", error)
+            return False
         return True
 
     async def ready(self) -> bool:
         """Every model has had its turn to load, and at least one serves."""
         return not self.loading and any([await self.model_ready(name) for name in self.predictors])
+
+    def info(self, model: str) -> Ready | None:
+        """The model as it was loaded, if it was."""
+        try:
+            return self.predictors[model].engine.info if model in self.predictors else None
+        except NotReady:
+            return None
 
     def metadata(self) -> dict[str, Any]:
         return {"name": "smidgen", "version": metadata.version("smidgen"), "extensions": ["generate"]}
@@ -119,4 +170,17 @@ class DataPlane(sdk.DataPlane):
             "platform": "smidgen",
             "inputs": predictor.get_input_types(),
             "outputs": predictor.get_output_types(),
+            "properties": _properties(info) if (info := self.info(predictor.name)) else {},
         }
+
+
+def _properties(info: Ready) -> dict[str, str]:
+    """The protocol allows only strings."""
+    return {
+        "quantization": info.quantization,
+        "dtype": info.dtype,
+        "device": info.device,
+        "max_context": str(info.max_context),
+        "kernels": "; ".join(f"{operation}: {kernel}" for operation, kernel in info.kernels.items()),
+        "fallbacks": str(len(info.fallbacks)),
+    } | {f"fallback_{number}": cause for number, cause in enumerate(info.fallbacks, 1)}

@@ -66,7 +66,7 @@ class HttpGate:
                     body += chunk
         except TimeoutError:
             raise TooSlow(f"the body did not arrive within {limits.CALLER_SECONDS} s") from None
-        await share.wait_for_turn()
+        await self._large_requests.wait_for_turn(len(body))
         return bytes(body)
 
 

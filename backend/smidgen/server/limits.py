@@ -11,6 +11,7 @@ MAX_HEAD_BYTES = 64 * 2**10  # of an HTTP request's line and headers
 SMALL_REQUEST_BYTES = 64 * 2**10  # up to this, only the queue bounds their number, so large ones cannot crowd them out
 LARGE_REQUESTS_BYTES = 256 * 2**20  # all the others together, from their first byte to the end of their answer
 CALLER_SECONDS = 60  # to send a request, or to make room for the next part of an answer
+MAX_UNSENT_ENDINGS = 256  # last responses that wait for the reader of a gRPC stream; then no more of it is read
 
 _PAUSE_SECONDS_PER_BYTE = 0.004 / 2**20  # about what parsing takes
 
@@ -25,7 +26,7 @@ class LargeRequests:
 
     def __init__(self) -> None:
         self.held_bytes = 0
-        self.turn = asyncio.Lock()
+        self._turn = asyncio.Lock()
 
     @contextlib.contextmanager
     def share(self) -> Iterator["Share"]:
@@ -34,6 +35,12 @@ class LargeRequests:
             yield share
         finally:
             self.held_bytes -= share.size
+
+    async def wait_for_turn(self, size: int) -> None:
+        """A parser holds the interpreter's lock, even on a thread. So between two large requests, others get time."""
+        if size > SMALL_REQUEST_BYTES:
+            async with self._turn:
+                await asyncio.sleep(size * _PAUSE_SECONDS_PER_BYTE)
 
 
 class Share:
@@ -51,9 +58,3 @@ class Share:
             raise Overloaded(f"other large requests fill the {LARGE_REQUESTS_BYTES} bytes for them; try again later")
         self._whole.held_bytes += size - self.size
         self.size = size
-
-    async def wait_for_turn(self) -> None:
-        """A parser holds the interpreter's lock, even on a thread. So between two large requests, others get time."""
-        if self.size:
-            async with self._whole.turn:
-                await asyncio.sleep(self.size * _PAUSE_SECONDS_PER_BYTE)

@@ -5,7 +5,7 @@ import os
 import reprlib
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from contextlib import aclosing
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from smidgen.config import ModelConfig
 from smidgen.engine import Engine
@@ -15,6 +15,13 @@ from smidgen.server import sdk, stock, tensors
 
 Headers = dict[str, str]
 T = TypeVar("T")
+
+
+class Observer(Protocol):
+    """Sees a request as preprocess left it, and each Delta as predict gives it, also those that are then joined."""
+
+    def on_request(self, request: Request) -> None: ...
+    def on_delta(self, delta: Delta) -> None: ...
 
 
 class Predictor(sdk.Model):
@@ -50,15 +57,24 @@ class Predictor(sdk.Model):
         """Called for each part of a streamed answer, and once for the whole of an unstreamed one."""
         return delta
 
-    async def answer(self, request: Request, headers: Headers, stream: bool) -> AsyncGenerator[Delta, None]:
+    async def answer(
+        self, request: Request, headers: Headers, stream: bool, observer: Observer | None = None
+    ) -> AsyncGenerator[Delta, None]:
         """Run the three hooks. Unless `stream` is set, there is exactly one Delta."""
         request = _returned(Request, "preprocess", await _resolve(self.preprocess(request, headers)))
+        if observer:
+            observer.on_request(request)
+        parts = []
         async with aclosing(_deltas(await _resolve(self.predict(request, headers)))) as deltas:
-            if not stream:
-                yield await self._postprocessed(Delta.join([delta async for delta in deltas]), headers)
-                return
             async for delta in deltas:
-                yield await self._postprocessed(delta, headers)
+                if observer:
+                    observer.on_delta(delta)
+                if stream:
+                    yield await self._postprocessed(delta, headers)
+                else:
+                    parts.append(delta)
+        if not stream:
+            yield await self._postprocessed(Delta.join(parts), headers)
 
     async def _postprocessed(self, delta: Delta, headers: Headers) -> Delta:
         return _returned(Delta, "postprocess", await _resolve(self.postprocess(delta, headers)))
@@ -92,7 +108,7 @@ class Predictor(sdk.Model):
         with stock.kserve_errors(self.name):
             call = stock.read_call(body)
             [delta] = [delta async for delta in self.answer(call.request, headers or {}, stream=False)]
-            return stock.response(body, call.outputs(delta, self.token_text)), {}
+            return stock.response(body, await call.outputs(delta, self.token_text)), {}
 
 
 async def _resolve(result: Any) -> Any:

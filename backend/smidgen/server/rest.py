@@ -1,12 +1,11 @@
 """V2 over REST. KServe serves the server's health and metadata; these routes come before its others."""
 
 import asyncio
-import uuid
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
 from starlette.requests import Request
 from starlette.responses import Response
@@ -14,12 +13,12 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from smidgen.errors import InvalidRequest
-from smidgen.server import adapter_api
+from smidgen.server import adapter_api, request_ids
 from smidgen.server.dataplane import DataPlane, Target
 from smidgen.server.predictor import Predictor
 from smidgen.server.status import Unsupported, status_of
-from smidgen.server.tensors import OUTPUTS, Input, read_inputs
-from smidgen.server.v2 import MODEL_VERSION, Call, check_output_parameters, json_object
+from smidgen.server.tensors import MAX_ENTRIES, OUTPUTS, Input, read_inputs
+from smidgen.server.v2 import MAX_ID_LENGTH, MODEL_VERSION, Call, check_output_parameters, json_object
 
 Json = dict[str, Any]
 Handler = Callable[[Request, bytes], Awaitable[Json | AsyncGenerator[Json, None]]]
@@ -60,13 +59,13 @@ def routes(dataplane: DataPlane) -> list[Route]:
 class _Body(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    parameters: Json | None = None
+    parameters: Json | None = Field(default=None, max_length=MAX_ENTRIES)
 
 
 class _InputTensor(_Body):
     name: str
     datatype: str
-    shape: list[int]
+    shape: list[int] = Field(max_length=MAX_ENTRIES)
     data: list[Any]
 
 
@@ -75,18 +74,18 @@ class _RequestedOutput(_Body):
 
 
 class _InferBody(_Body):
-    id: str | None = None
+    id: str | None = Field(default=None, max_length=MAX_ID_LENGTH)
     model_name: str | None = None  # KServe's client repeats these two from the path
     model_version: str | None = None
-    inputs: list[_InputTensor]
-    outputs: list[_RequestedOutput] | None = None
+    inputs: list[_InputTensor] = Field(max_length=MAX_ENTRIES)
+    outputs: list[_RequestedOutput] | None = Field(default=None, max_length=MAX_ENTRIES)
 
 
 class _GenerateBody(_Body):
     model_config = ConfigDict(extra="allow")  # the inputs, and more parameters
 
-    id: str | None = None
-    outputs: list[str] | None = None
+    id: str | None = Field(default=None, max_length=MAX_ID_LENGTH)
+    outputs: list[str] | None = Field(default=None, max_length=MAX_ENTRIES)
 
 
 class _Service:
@@ -110,49 +109,54 @@ class _Service:
         return {"name": name, "unload": True}
 
     async def infer(self, request: Request, body: bytes) -> Json:
-        target = await self._dataplane.serving(*_model(request))
-        if request.headers.get("inference-header-content-length", str(len(body))) != str(len(body)):
-            raise InvalidRequest(
-                "binary tensors over REST are not supported in this release; send JSON (binary_data=False), or use gRPC"
-            )
-        parsed = _parse(_InferBody, body)
-        inputs = [Input(tensor.name, tensor.datatype, tensor.shape, _flat(tensor.data)) for tensor in parsed.inputs]
-        for output in parsed.outputs or []:
-            check_output_parameters(output.name, output.parameters or {})
-        wanted = [output.name for output in parsed.outputs or []]
-        call = Call(read_inputs(inputs), parsed.parameters or {}, wanted, adapter=target.adapter)
-        call.refuse_stream("generate_stream")
-        outputs = await self._dataplane.respond_once(target.predictor, call, dict(request.headers))
+        async with self._dataplane.receiving(*_model(request)) as target:
+            if request.headers.get("inference-header-content-length", str(len(body))) != str(len(body)):
+                raise InvalidRequest(
+                    "binary tensors over REST are not supported in this release; "
+                    "send JSON (binary_data=False), or use gRPC"
+                )
+            parsed = _parse(_InferBody, body)
+            envelope = _envelope(request, target, parsed.id)
+            inputs = [Input(tensor.name, tensor.datatype, tensor.shape, _flat(tensor.data)) for tensor in parsed.inputs]
+            for output in parsed.outputs or []:
+                check_output_parameters(output.name, output.parameters or {})
+            wanted = [output.name for output in parsed.outputs or []]
+            call = Call(read_inputs(inputs), parsed.parameters or {}, wanted, adapter=target.adapter)
+            call.refuse_stream("generate_stream")
         tensors = [
             {"name": name, "datatype": OUTPUTS[name].datatype, "shape": [len(values)], "data": values}
-            for name, values in outputs.items()
+            for name, values in (await self._whole_answer(request, target.predictor, call)).items()
         ]
-        return _envelope(target, parsed.id) | {"outputs": tensors}
+        return envelope | {"outputs": tensors}
 
     async def generate(self, request: Request, body: bytes) -> Json:
-        predictor, call, envelope = await self._read_generate(request, body, stream_by_default=False)
-        call.refuse_stream("generate_stream")
-        return envelope | _as_fields(await self._dataplane.respond_once(predictor, call, dict(request.headers)))
+        predictor, call, envelope = await self._read_generate(request, body, can_stream=False)
+        return envelope | _as_fields(await self._whole_answer(request, predictor, call))
 
     async def generate_stream(self, request: Request, body: bytes) -> AsyncGenerator[Json, None]:
-        predictor, call, envelope = await self._read_generate(request, body, stream_by_default=True)
+        predictor, call, envelope = await self._read_generate(request, body, can_stream=True)
+        deltas = self._dataplane.answer(predictor, call.request, dict(request.headers), call.stream)
 
         async def events() -> AsyncGenerator[Json, None]:
-            async with aclosing(self._dataplane.respond(predictor, call, dict(request.headers))) as parts:
-                async for _, outputs in parts:
-                    yield envelope | _as_fields(outputs)
+            async with aclosing(deltas):
+                async for delta in deltas:
+                    yield envelope | _as_fields(await call.outputs(delta, predictor.token_text))
 
         return events()
 
-    async def _read_generate(
-        self, request: Request, body: bytes, stream_by_default: bool
-    ) -> tuple[Predictor, Call, Json]:
-        target = await self._dataplane.serving(*_model(request))
-        parsed = _parse(_GenerateBody, body)
-        call = Call(
-            parsed.model_extra, parsed.parameters or {}, parsed.outputs or [], stream_by_default, target.adapter
-        )
-        return target.predictor, call, _envelope(target, parsed.id)
+    async def _read_generate(self, request: Request, body: bytes, can_stream: bool) -> tuple[Predictor, Call, Json]:
+        async with self._dataplane.receiving(*_model(request)) as target:
+            parsed = _parse(_GenerateBody, body)
+            envelope = _envelope(request, target, parsed.id)
+            call = Call(parsed.model_extra, parsed.parameters or {}, parsed.outputs or [], can_stream, target.adapter)
+            if not can_stream:
+                call.refuse_stream("generate_stream")
+        return target.predictor, call, envelope
+
+    async def _whole_answer(self, request: Request, predictor: Predictor, call: Call) -> dict[str, list[Any]]:
+        deltas = self._dataplane.answer(predictor, call.request, dict(request.headers), stream=False)
+        [delta] = [delta async for delta in deltas]
+        return await call.outputs(delta, predictor.token_text)
 
 
 class _Endpoint:
@@ -235,8 +239,9 @@ def _flat(data: list[Any]) -> list[Any]:
     return data
 
 
-def _envelope(target: Target, request_id: str | None) -> Json:
-    return {"id": request_id or uuid.uuid4().hex, "model_name": target.name, "model_version": MODEL_VERSION}
+def _envelope(request: Request, target: Target, given_id: str | None) -> Json:
+    named = request_ids.name_request(request.headers.get(request_ids.HEADER), given_id)
+    return {"id": given_id or named, "model_name": target.name, "model_version": MODEL_VERSION}
 
 
 def _as_fields(outputs: dict[str, list[Any]]) -> Json:

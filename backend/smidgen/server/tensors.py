@@ -3,9 +3,10 @@
 import math
 import reprlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from smidgen.bounded_json import MAX_VALUES
 from smidgen.errors import InvalidRequest
 from smidgen.validation import unknown_name
 
@@ -39,6 +40,8 @@ OUTPUTS = {
     "prompt_logprobs": Spec("FP32", -1),
 }
 
+MAX_ENTRIES = 256  # of a request's inputs, outputs or parameters, and of a shape
+
 _STRUCT_CODES = {"BOOL": "?", "INT32": "i", "INT64": "q", "UINT32": "I", "FP32": "f"}
 _LENGTH = struct.Struct("<I")  # leads each element of a raw BYTES tensor
 
@@ -54,7 +57,7 @@ def describe(specs: dict[str, Spec]) -> list[dict[str, Any]]:
     return [{"name": name, "datatype": spec.datatype, "shape": [spec.length]} for name, spec in specs.items()]
 
 
-def read_inputs(tensors: Sequence[Input]) -> dict[str, Any]:
+def read_inputs(tensors: Iterable[Input]) -> dict[str, Any]:
     """Each input's value: a list for input_ids, and the one element for the others."""
     values = {}
     for tensor in tensors:
@@ -97,6 +100,8 @@ def _unpack(name: str, datatype: str, raw: bytes) -> list[Any]:
     count, spare = divmod(len(raw), struct.calcsize(f"<{code}"))
     if spare:
         raise InvalidRequest(f"{name} has {len(raw)} bytes, which is not a whole number of {datatype} elements")
+    if count > MAX_VALUES:
+        raise InvalidRequest(f"{name} must have at most {MAX_VALUES} elements, not {count}")
     return list(struct.unpack(f"<{count}{code}", raw))
 
 

@@ -1,11 +1,13 @@
 """What a V2 call means, whichever transport brought it: Triton's vLLM tensors to a Request, and Deltas back."""
 
+import asyncio
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
+from smidgen.bounded_json import parse_json
 from smidgen.errors import InvalidRequest
 from smidgen.request import Delta, Request, check_prompt_types
 from smidgen.sampling import SamplingParams
@@ -13,14 +15,16 @@ from smidgen.server.tensors import INPUTS, OUTPUTS
 from smidgen.validation import unknown_name
 
 MODEL_VERSION = "1"
+MAX_ID_LENGTH = 1024  # each response of a stream repeats it
 
 _RETURN_FLAGS = {name: name.removeprefix("return_") for name in INPUTS if name.startswith("return_")}
 _NEED_LOGPROBS = {"cumulative_logprob", "logprobs", "output_logprobs"}
+_INLINE_LOGPROBS = 64  # those of more tokens are written out on a thread
 
 
 def json_object(text: str | bytes, what: str) -> dict[str, Any]:
     try:
-        parsed = from_json(text)
+        parsed = parse_json(text, what)
     except ValueError as error:
         raise InvalidRequest(f"{what} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
@@ -118,7 +122,7 @@ class Call:
         if self.stream:
             raise InvalidRequest(f"stream is true, but this call has one response; use {alternative}")
 
-    def outputs(self, delta: Delta, token_text: Callable[[int], str]) -> dict[str, list[Any]]:
+    async def outputs(self, delta: Delta, token_text: Callable[[int], str]) -> dict[str, list[Any]]:
         """The tensors of the next response."""
         text, self._echo = self._echo + delta.text, ""
         self._cumulative_logprob += sum(delta.logprobs)
@@ -133,7 +137,10 @@ class Call:
             "prompt_logprobs": delta.prompt_logprobs,
         }
         if "logprobs" in self._outputs:
-            values["logprobs"] = [_logprobs_json(delta, token_text)]
+            if len(delta.top_logprobs) <= _INLINE_LOGPROBS:
+                values["logprobs"] = [_logprobs_json(delta, token_text)]
+            else:
+                values["logprobs"] = [await asyncio.to_thread(_logprobs_json, delta, token_text)]
         return {name: values[name] for name in self._outputs}
 
 
@@ -141,10 +148,9 @@ def _logprobs_json(delta: Delta, token_text: Callable[[int], str]) -> str:
     positions = []
     for chosen, logprob, top in zip(delta.token_ids, delta.logprobs, delta.top_logprobs, strict=False):
         ranks = {token_id: rank for rank, token_id in enumerate(top, 1)}
-        positions.append(
-            {
-                token_id: {"logprob": value, "rank": ranks.get(token_id), "decoded_token": token_text(token_id)}
-                for token_id, value in ({chosen: logprob} | top).items()
-            }
-        )
-    return to_json(positions, inf_nan_mode="null").decode()
+        position = {
+            token_id: {"logprob": value, "rank": ranks.get(token_id), "decoded_token": token_text(token_id)}
+            for token_id, value in ({chosen: logprob} | top).items()
+        }
+        positions.append(to_json(position, inf_nan_mode="null").decode())  # one long call would stop other threads
+    return f"[{','.join(positions)}]"

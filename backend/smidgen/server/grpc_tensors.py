@@ -1,0 +1,57 @@
+"""The tensors and parameters of gRPC messages, to a Call and back."""
+
+from collections.abc import Sized
+from typing import Any
+
+from smidgen.bounded_json import MAX_VALUES
+from smidgen.errors import InvalidRequest
+from smidgen.server.tensors import MAX_ENTRIES, OUTPUTS, Input, pack, read_inputs
+from smidgen.server.v2 import MAX_ID_LENGTH, MODEL_VERSION, Call, check_output_parameters
+
+_CONTENTS = {"BOOL": "bool_contents", "INT32": "int_contents", "INT64": "int64_contents", "BYTES": "bytes_contents"}
+
+
+def read_parameters(message: Any) -> dict[str, Any]:
+    return {
+        key: getattr(parameter, kind) if (kind := parameter.WhichOneof("value")) else None
+        for key, parameter in _few(message.parameters, "parameters").items()
+    }
+
+
+def read_call(message: Any, adapter: str | None) -> Call:
+    if len(message.id) > MAX_ID_LENGTH:
+        raise InvalidRequest(f"id must have at most {MAX_ID_LENGTH} characters")
+    tensors, raw = _few(message.inputs, "inputs"), message.raw_input_contents
+    if raw and (len(raw) != len(tensors) or any(tensor.contents.ByteSize() for tensor in tensors)):
+        raise InvalidRequest(
+            f"raw_input_contents must have one entry for each of the {len(tensors)} inputs, "
+            "and then no input may have contents"
+        )
+    inputs = (  # one at a time, so that the first wrong one ends the work
+        Input(tensor.name, tensor.datatype, list(_few(tensor.shape, "shape")), raw[index] if raw else _contents(tensor))
+        for index, tensor in enumerate(tensors)
+    )
+    for output in _few(message.outputs, "outputs"):
+        check_output_parameters(output.name, _few(output.parameters, "parameters"))
+    outputs = [output.name for output in message.outputs]
+    return Call(read_inputs(inputs), read_parameters(message), outputs, adapter=adapter)
+
+
+def _contents(tensor: Any) -> list[Any]:
+    field = _CONTENTS.get(tensor.datatype)
+    return list(_few(getattr(tensor.contents, field), "contents", MAX_VALUES)) if field else []
+
+
+def _few(entries: Sized, name: str, most: int = MAX_ENTRIES) -> Any:
+    """A message of the allowed size can have millions, which are cheap only until Python looks at each."""
+    if len(entries) > most:
+        raise InvalidRequest(f"{name} must have at most {most} entries, not {len(entries)}")
+    return entries
+
+
+def fill(response: Any, request: Any, outputs: dict[str, list[Any]]) -> None:
+    response.model_name, response.model_version, response.id = request.model_name, MODEL_VERSION, request.id
+    for name, values in outputs.items():
+        datatype = OUTPUTS[name].datatype
+        response.outputs.add(name=name, datatype=datatype, shape=[len(values)])
+        response.raw_output_contents.append(pack(datatype, values))  # tritonclient reads only this form
