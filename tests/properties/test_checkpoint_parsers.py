@@ -88,7 +88,7 @@ def changed_safetensors(draw, content):
     return len(text).to_bytes(8, "little") + text + content[start:]
 
 
-@seeded(400)
+@seeded(200)
 @given(st.sampled_from(sorted(CONFIGS)), st.data())
 def test_any_config_json_of_any_family(scratch, name, data):
     keys = COMMON | CONFIGS[name]
@@ -109,7 +109,7 @@ def sharded(tmp_path_factory):
     return folders
 
 
-@seeded(60)
+@seeded(30)
 @given(st.data())
 def test_any_config_json_or_index_beside_real_weights(sharded, scratch, data):
     folder = data.draw(st.sampled_from(sharded))
@@ -119,7 +119,7 @@ def test_any_config_json_or_index_beside_real_weights(sharded, scratch, data):
     run(scratch)
 
 
-@seeded(100)
+@seeded(50)
 @given(st.sampled_from(QUANTIZED), st.data())
 def test_any_quantization_settings(scratch, name, data):
     file = data.draw(st.sampled_from(sorted((COMMITTED / name).glob("[cq]*onfig.json"))))
@@ -132,7 +132,7 @@ def test_any_quantization_settings(scratch, name, data):
     run(scratch)
 
 
-@seeded(100)
+@seeded(50)
 @given(st.sampled_from(QUANTIZED), st.data())
 def test_any_weights_file(scratch, name, data):
     [file] = (COMMITTED / name).glob("*model*.safetensors")

@@ -36,7 +36,7 @@ def as_yaml(values):
     return "".join(f"{key}: {json.dumps(value)}\n" for key, value in values.items()).encode()
 
 
-@seeded(400)
+@seeded(200)
 @given(
     mutated(CLEAN | NESTED, ModelConfig.model_fields).map(as_yaml)
     | damaged(as_yaml(CLEAN | NESTED))

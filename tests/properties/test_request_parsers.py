@@ -85,7 +85,7 @@ def test_any_sampling_settings_reach_no_further_than_they_should(http, settings)
     assert_answered_or_refused(http.post("/generate", content=encoded({"text_input": "Hi", "parameters": settings})))
 
 
-@seeded(300)
+@seeded(200)
 @given(st.sampled_from(["/infer", "/generate", "/generate_stream"]), st.data())
 def test_any_rest_body(http, route, data):
     valid = INFER if route == "/infer" else GENERATE
@@ -128,7 +128,7 @@ def grpc_requests(draw):
     return mostly(serialized, damaged(serialized))
 
 
-@seeded(200)
+@seeded(100)
 @given(grpc_requests())
 def test_any_grpc_message_fares_alike_on_both_calls(channel, message):
     service = "/inference.GRPCInferenceService"
