@@ -21,6 +21,14 @@ from smidgen_kernels.activation.reference import Activation
 _PADDING = 128  # of a GPU matrix's outputs and inputs
 
 
+class AbsentTarget(Target):
+    """`posing_as` needs only what the choice of kernels asks of a Gpu: `capability` and `is_hopper`."""
+
+    @property
+    def gpu(self) -> Any:
+        return self.posing_as
+
+
 class Matrix(NamedTuple):
     nbytes: int
     outputs: int  # that the kernel writes, so half the rows if it applies a gate
@@ -36,7 +44,7 @@ def _padded(length: int, unit: int = _PADDING) -> int:
 class Foresight:
     """What Ops would choose if every self-test passed. A weight is given by a few of its `rows`."""
 
-    def __init__(self, target: Target, disabled: Collection[str]) -> None:
+    def __init__(self, target: AbsentTarget, disabled: Collection[str]) -> None:
         self.target, self._disabled = target, disabled
         self.chosen: dict[str, set[str]] = {}
         for operation in (layer.NORM, layer.ROPE, layer.ATTENTION, layer.ACTIVATION, SAMPLE):

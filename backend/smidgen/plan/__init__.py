@@ -1,1 +1,4 @@
-"""What a model would need, from its configs and tensor headers alone. `report` and `shares` need no torch."""
+"""What a model would need, from its configs and tensor headers alone.
+
+The server imports `for_server`, which like `report`, `shares`, `text`, `cards` and `hub` needs no torch.
+"""

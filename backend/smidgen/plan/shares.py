@@ -31,7 +31,8 @@ def divide(needs: Mapping[str, Need | None], stated: Mapping[str, float], defaul
         division.refused, left = dict.fromkeys(stated, error), 1
     whole = default * max(left, 0)
     given = {name: whole / len(needs) for name, need in needs.items() if need is None}
-    planned, left, left_at_best = [], whole - sum(given.values()), whole
+    planned: list[str] = []
+    left, left_at_best = whole - sum(given.values()), whole
     for name, need in needs.items():
         if need is None:
             continue

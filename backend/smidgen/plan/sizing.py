@@ -8,8 +8,7 @@ import torch
 from smidgen.config import ModelConfig
 from smidgen.errors import SmidgenError
 from smidgen.model.sharding import Shard
-from smidgen.ops import Target
-from smidgen.ops.foresight import Foresight
+from smidgen.ops.foresight import AbsentTarget, Foresight
 from smidgen.plan.allocator import MIB
 from smidgen.plan.limits import UNMEASURED_GPU_BYTES, cache_pages, dtype_for, step_limits_for, wanted_context
 from smidgen.plan.machine import Machine
@@ -48,13 +47,13 @@ class Sizing:
         self.context = wanted_context(config, spec)
         self.requests, self.step_tokens = step_limits_for(config, card.memory if card else None)
         self.dtype = dtype_for(config, spec, card.capability if card else None)
-        target = Target(
+        target = AbsentTarget(
             torch.device(machine.kind),
             self.dtype,
             self.step_tokens,
             config.fp8_arithmetic,
             config.uses_adapters,
-            posing_as=cast(Any, card),  # it has what the choice of kernels asks of a Gpu, and needs no Triton
+            posing_as=cast(Any, card),
         )
         self.kernels = Foresight(target, config.disable_kernels)
         self._sharers = machine.ranks_on_device(config.tensor_parallel)
