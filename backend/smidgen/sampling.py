@@ -46,6 +46,7 @@ def _check_lengths(name: str, texts: tuple[str, ...], most: int) -> None:
         raise InvalidRequest(f"{name} must have at most {most} characters, not {longest}")
 
 
+# Each list has fail_fast, or a million wrong items would make a million errors, whatever its max_length.
 class MergedAdapters(Settings):
     """A weighted merge of adapters, under LoRAX's names."""
 
@@ -53,7 +54,7 @@ class MergedAdapters(Settings):
     key_kind = "key"
 
     ids: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
-        min_length=1, max_length=MAX_MERGED, description="the adapters' names"
+        min_length=1, max_length=MAX_MERGED, fail_fast=True, description="the adapters' names"
     )
     weights: tuple[float, ...] = Field(fail_fast=True, description="a number for each adapter")
     merge_strategy: Literal["linear", "ties", "dare_linear", "dare_ties"] = "linear"
@@ -89,8 +90,8 @@ class SamplingParams(Settings):
     seed: int | None = None
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)  # how many alternatives go with each token
     prompt_logprobs: int | None = Field(default=None, ge=0, le=0)  # 0: score the prompt's own tokens
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = Field(default=(), max_length=MAX_STOPS)
-    stop_token_ids: tuple[int, ...] = Field(default=(), max_length=MAX_TOKEN_IDS)
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = Field(default=(), max_length=MAX_STOPS, fail_fast=True)
+    stop_token_ids: tuple[int, ...] = Field(default=(), max_length=MAX_TOKEN_IDS, fail_fast=True)
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True

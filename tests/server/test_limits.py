@@ -113,6 +113,7 @@ def test_each_request_of_a_burst_is_answered_or_refused(server, stub):
         ({"stop": "a" * 257}, "each stop string must have at most 256 characters, not 257"),
         ({"stop_token_ids": [1] * 4097}, "stop_token_ids must be a list of at most 4096"),
         ({"logit_bias": dict.fromkeys(range(4097), 1)}, "logit_bias must have at most 4096 tokens"),
+        ({"stop_token_ids": [0.5] * 10**6}, "stop_token_ids must be a list of at most 4096"),
         ({"logprobs": 21}, "logprobs must be a whole number (at least 0 and at most 20)"),
         ({"cache_salt": "a" * 1025}, "cache_salt must have at most 1024 characters"),
         ({"lora_name": "a" * 1025}, "lora_name must have at most 1024 characters"),
@@ -138,6 +139,22 @@ def test_fields_at_their_limits(server):
     [
         ({"inputs": [TEXT] * 257}, "INVALID_ARGUMENT", "inputs must have at most 256 entries"),
         ({"parameters": {str(n): {} for n in range(257)}}, "INVALID_ARGUMENT", "parameters must have at most 256"),
+        ({"inputs": [{"contents": {"bytes_contents": [b""] * 40_000}}]}, "INVALID_ARGUMENT", "more than 32768 fields"),
+        ({"inputs": [{"contents": {"int_contents": [1] * 1_100_001}}]}, "INVALID_ARGUMENT", "more than 1100000 values"),
+        (
+            {
+                "inputs": [
+                    {
+                        "name": "input_ids",
+                        "datatype": "INT64",
+                        "shape": [CONTEXT],
+                        "contents": {"int64_contents": [200] * CONTEXT},
+                    }
+                ]
+            },
+            "INVALID_ARGUMENT",
+            f"the prompt has {CONTEXT} tokens",
+        ),
         ({"id": "a" * 1025}, "INVALID_ARGUMENT", "id must have at most 1024 characters"),
         (
             {"inputs": [{"name": "input_ids", "datatype": "INT32"}], "raw_input_contents": [bytes(2**23)]},
@@ -206,7 +223,7 @@ def test_slow_readers_are_cut_off_and_stall_nobody(server, stub):
 
 def test_none_of_this_was_logged_and_draining_ends_at_its_deadline(server, wait_until_running):
     """Last, since it ends the server."""
-    assert server.log.splitlines()[-1].split()[2:6] == ["INFO", "tiny", "is", "ready"]
+    assert " INFO tiny is ready" in server.log.splitlines()[-1]
     with ThreadPoolExecutor() as threads, tritonclient.grpc.InferenceServerClient(server.grpc_address) as client:
         over_rest = threads.submit(server.post, GENERATE, SHORT | ENDLESS)
         over_grpc = threads.submit(client.infer, "tiny", tensors(text_input="a", sampling_parameters=ENDLESS))

@@ -10,7 +10,7 @@ from smidgen.errors import ConfigError, InvalidRequest, NotReady, SmidgenError
 from smidgen.messages import Ready
 from smidgen.request import Delta, Request
 from smidgen.server import sdk
-from smidgen.server.limits import LargeRequests
+from smidgen.server.limits import Intake
 from smidgen.server.predictor import Headers, Predictor
 from smidgen.server.status import NotFound, Overloaded, log_unexpected
 from smidgen.server.traffic import Record, Traffic
@@ -43,7 +43,7 @@ class DataPlane(sdk.DataPlane):
         self.failures = dict(failures)  # the models that will not serve, and why
         self.draining = False
         self.traffic = {name: Traffic() for name in (*self.predictors, *failures)}
-        self.large_requests = LargeRequests()
+        self.intake = Intake()
         for predictor in predictors:
             for name in predictor.config.adapters:
                 if self.has_model(name) or len(self.models_with_adapter(name)) > 1:

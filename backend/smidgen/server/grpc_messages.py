@@ -9,7 +9,9 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from smidgen.bounded_json import MAX_PARTS
 from smidgen.errors import InvalidRequest
+from smidgen.server.grpc_wire import check_counts
 
 _compiled = resources.files("smidgen.server").joinpath("inference.binpb").read_bytes()
 _pool = descriptor_pool.DescriptorPool()
@@ -30,6 +32,10 @@ pb: Any = SimpleNamespace(
 
 def parse(message_class: Any, serialized: bytes) -> Any:
     try:
+        if len(serialized) > 2 * MAX_PARTS:  # a field takes two bytes or more
+            check_counts(message_class.DESCRIPTOR, serialized)
         return message_class.FromString(serialized)
+    except InvalidRequest:
+        raise
     except Exception as error:
         raise InvalidRequest(f"the request is not a valid protobuf message: {error}") from None

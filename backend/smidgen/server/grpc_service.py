@@ -105,7 +105,7 @@ class _Service:
         async def handle(requests: Any, context: Any) -> Any:
             headers = _begin(context)
             try:
-                with self._dataplane.large_requests.share() as share:
+                with self._dataplane.intake.share() as share:
                     message = await self._receive(context, request_class, share) if request_class else None
                     response = await method(message, headers)
             except Exception as error:
@@ -127,7 +127,7 @@ class _Service:
         if serialized is grpc.aio.EOF:
             raise InvalidRequest("the call has no request")
         share.grow_to(len(serialized))
-        await self._dataplane.large_requests.wait_for_turn(len(serialized))
+        await self._dataplane.intake.wait_for_turn(len(serialized))
         return parse(request_class, serialized)
 
 

@@ -34,7 +34,7 @@ class InferStream:
         try:
             async with asyncio.TaskGroup() as tasks:
                 async for serialized in requests:
-                    await self._dataplane.large_requests.wait_for_turn(len(serialized))
+                    await self._dataplane.intake.wait_for_turn(len(serialized))
                     tasks.create_task(self._serve_one(serialized))
                     while self._unsent_endings >= limits.MAX_UNSENT_ENDINGS:
                         self._ending_sent.clear()
@@ -46,7 +46,7 @@ class InferStream:
 
     async def _serve_one(self, serialized: bytes) -> None:
         message, outputs, cause = pb.ModelInferRequest(), {}, ""
-        with self._dataplane.large_requests.share() as share:
+        with self._dataplane.intake.share() as share:
             try:
                 message = parse(pb.ModelInferRequest, serialized)
                 request_ids.name_request(message.id)

@@ -3,7 +3,6 @@
 from collections.abc import Sized
 from typing import Any
 
-from smidgen.bounded_json import MAX_VALUES
 from smidgen.errors import InvalidRequest
 from smidgen.server.tensors import MAX_ENTRIES, OUTPUTS, Input, pack, read_inputs
 from smidgen.server.v2 import MAX_ID_LENGTH, MODEL_VERSION, Call, check_output_parameters
@@ -39,13 +38,12 @@ def read_call(message: Any, adapter: str | None) -> Call:
 
 def _contents(tensor: Any) -> list[Any]:
     field = _CONTENTS.get(tensor.datatype)
-    return list(_few(getattr(tensor.contents, field), "contents", MAX_VALUES)) if field else []
+    return list(getattr(tensor.contents, field)) if field else []
 
 
-def _few(entries: Sized, name: str, most: int = MAX_ENTRIES) -> Any:
-    """A message of the allowed size can have millions, which are cheap only until Python looks at each."""
-    if len(entries) > most:
-        raise InvalidRequest(f"{name} must have at most {most} entries, not {len(entries)}")
+def _few(entries: Sized, name: str) -> Any:
+    if len(entries) > MAX_ENTRIES:
+        raise InvalidRequest(f"{name} must have at most {MAX_ENTRIES} entries, not {len(entries)}")
     return entries
 
 

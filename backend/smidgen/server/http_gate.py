@@ -19,10 +19,10 @@ _PROBES = ("/v2/health/live", "/v2/health/ready")
 class HttpGate:
     """Names the request, checks its key, and reads its body within the limits."""
 
-    def __init__(self, app: ASGIApp, access: Access, large_requests: limits.LargeRequests) -> None:
+    def __init__(self, app: ASGIApp, access: Access, intake: limits.Intake) -> None:
         self._app = app
         self._access = access
-        self._large_requests = large_requests
+        self._intake = intake
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -37,7 +37,7 @@ class HttpGate:
                 message["headers"] = [*message.get("headers", ()), named]
             await send(message)
 
-        with self._large_requests.share() as share:
+        with self._intake.share() as share:
             try:
                 is_probe = scope["method"] == "GET" and scope["path"] in _PROBES
                 body = b"" if is_probe else await self._admit(request, share)
@@ -66,7 +66,7 @@ class HttpGate:
                     body += chunk
         except TimeoutError:
             raise TooSlow(f"the body did not arrive within {limits.CALLER_SECONDS} s") from None
-        await self._large_requests.wait_for_turn(len(body))
+        await self._intake.wait_for_turn(len(body))
         return bytes(body)
 
 

@@ -13,6 +13,7 @@ LARGE_REQUESTS_BYTES = 256 * 2**20  # all the others together, from their first 
 CALLER_SECONDS = 60  # to send a request, or to make room for the next part of an answer
 MAX_UNSENT_ENDINGS = 256  # last responses that wait for the reader of a gRPC stream; then no more of it is read
 
+_STARTS_PER_ROUND = 16  # of the event loop, so that probes and open streams get their turn during a burst
 _PAUSE_SECONDS_PER_BYTE = 0.004 / 2**20  # about what parsing takes
 
 
@@ -21,12 +22,13 @@ def check_size(size: int) -> None:
         raise TooLarge(f"the body is larger than {MAX_REQUEST_BYTES} bytes")
 
 
-class LargeRequests:
-    """Bounds the memory that large requests hold, and the share of the event loop that parsing them takes."""
+class Intake:
+    """Bounds the memory that large requests hold, and the share of the event loop that new requests take."""
 
     def __init__(self) -> None:
         self.held_bytes = 0
         self._turn = asyncio.Lock()
+        self._starts = asyncio.Semaphore(_STARTS_PER_ROUND)
 
     @contextlib.contextmanager
     def share(self) -> Iterator["Share"]:
@@ -38,15 +40,17 @@ class LargeRequests:
 
     async def wait_for_turn(self, size: int) -> None:
         """A parser holds the interpreter's lock, even on a thread. So between two large requests, others get time."""
+        await self._starts.acquire()
+        asyncio.get_running_loop().call_soon(self._starts.release)
         if size > SMALL_REQUEST_BYTES:
             async with self._turn:
                 await asyncio.sleep(size * _PAUSE_SECONDS_PER_BYTE)
 
 
 class Share:
-    """One request's part of them."""
+    """One request's part of that memory."""
 
-    def __init__(self, whole: LargeRequests) -> None:
+    def __init__(self, whole: Intake) -> None:
         self._whole = whole
         self.size = 0
 

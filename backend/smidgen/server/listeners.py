@@ -82,11 +82,13 @@ def _http_server(dataplane: DataPlane, access: Access) -> uvicorn.Server:
     logging.getLogger("kserve").setLevel(logging.WARNING)  # or it logs every call
     logging.getLogger("uvicorn").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "ORJSONResponse is deprecated")  # KServe's choice, which no user can change
+    own_middleware = list(sdk.app.user_middleware)
     server.create_application()
+    sdk.app.user_middleware = own_middleware  # KServe's routes each request once more, only to log its time
     for error_type in (*EXPECTED_ERRORS, Exception):  # KServe's handlers log an error's text, and send it
         sdk.app.add_exception_handler(error_type, rest.error_response)
     config = server.config
-    config.app, config.http, config.ws = HttpGate(sdk.app, access, dataplane.large_requests), HttpConnection, "none"
+    config.app, config.http, config.ws = HttpGate(sdk.app, access, dataplane.intake), HttpConnection, "none"
     config.load()
     config.ssl = access.tls.context if access.tls else None
     return _HttpServer(config)

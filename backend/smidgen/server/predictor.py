@@ -1,10 +1,11 @@
 """The kserve.Model that every protocol goes through, and that users subclass."""
 
+import asyncio
 import inspect
 import os
 import reprlib
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from typing import Any, Protocol, TypeVar
 
 from smidgen.config import ModelConfig
@@ -15,6 +16,8 @@ from smidgen.server import sdk, stock, tensors
 
 Headers = dict[str, str]
 T = TypeVar("T")
+
+_LONG_PROMPT = 2**16  # characters
 
 
 class Observer(Protocol):
@@ -32,6 +35,7 @@ class Predictor(sdk.Model):
             raise ConfigError(f"a model's name must be a non-empty string with no slash, not {name!r}")
         super().__init__(name)
         self.engine = Engine(config, **config_keys)
+        self._long_prompts = asyncio.Semaphore(2)  # or tokenizing them would take gigabytes, and every thread
         self.ready = True  # KServe registers no model without this; healthy() says whether it can answer
 
     @property
@@ -45,7 +49,9 @@ class Predictor(sdk.Model):
 
     async def preprocess(self, request: Request, headers: Headers | None = None) -> Request:
         """Tokenize the prompt, and check the request against the model."""
-        return await self.engine.prepare(request)
+        source = request.source()
+        async with self._long_prompts if isinstance(source, str) and len(source) > _LONG_PROMPT else nullcontext():
+            return await self.engine.prepare(request)
 
     async def predict(self, request: Request, headers: Headers | None = None) -> AsyncGenerator[Delta, None]:
         """Generate the answer, part by part."""

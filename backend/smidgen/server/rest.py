@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import to_json
@@ -20,6 +20,8 @@ from smidgen.server.status import Unsupported, status_of
 from smidgen.server.tensors import MAX_ENTRIES, OUTPUTS, Input, read_inputs
 from smidgen.server.v2 import MAX_ID_LENGTH, MODEL_VERSION, Call, check_output_parameters, json_object
 
+T = TypeVar("T")
+_Few = Annotated[list[T], Field(max_length=MAX_ENTRIES, fail_fast=True)]  # or each wrong item would cost an error
 Json = dict[str, Any]
 Handler = Callable[[Request, bytes], Awaitable[Json | AsyncGenerator[Json, None]]]
 
@@ -65,7 +67,7 @@ class _Body(BaseModel):
 class _InputTensor(_Body):
     name: str
     datatype: str
-    shape: list[int] = Field(max_length=MAX_ENTRIES)
+    shape: _Few[int]
     data: list[Any]
 
 
@@ -77,15 +79,15 @@ class _InferBody(_Body):
     id: str | None = Field(default=None, max_length=MAX_ID_LENGTH)
     model_name: str | None = None  # KServe's client repeats these two from the path
     model_version: str | None = None
-    inputs: list[_InputTensor] = Field(max_length=MAX_ENTRIES)
-    outputs: list[_RequestedOutput] | None = Field(default=None, max_length=MAX_ENTRIES)
+    inputs: _Few[_InputTensor]
+    outputs: _Few[_RequestedOutput] | None = None
 
 
 class _GenerateBody(_Body):
     model_config = ConfigDict(extra="allow")  # the inputs, and more parameters
 
     id: str | None = Field(default=None, max_length=MAX_ID_LENGTH)
-    outputs: list[str] | None = Field(default=None, max_length=MAX_ENTRIES)
+    outputs: _Few[str] | None = None
 
 
 class _Service:
