@@ -82,7 +82,7 @@ def compare(folder, found):
     plan = Planner(config, Machine(card), *open_model(folder, config)).plan()
     [rank], busy, loaded = plan.ranks, marks["busy"], marks["loaded"]
     cache = found["kv_cache_tokens"] * found["kv_bytes_per_token"]
-    slack = sizing.SLACK_BYTES + sizing.SLACK_OF_WEIGHTS * rank.weights
+    slack = sizing.slack_bytes(rank.weights)
     held_to_5_percent = {
         "weights": (rank.weights, found["weight_bytes"]),
         "all beside the KV cache": (rank.beside_cache, busy["on card"] - cache),

@@ -1,6 +1,7 @@
 """`smidgen check`."""
 
 import argparse
+import contextlib
 import json
 import logging
 import tempfile
@@ -22,9 +23,8 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    for handler in logging.root.handlers:  # people paste the log along with the report
-        handler.addFilter(_scrub_record)
-    report = {"machine": surroundings()} | _trials(args)
+    with _scrubbed_log():
+        report = {"machine": surroundings()} | _trials(args)
     failed = "failure" in report or any("failure" in model for model in report["models"].values())
     fell_back = any(model.get("fallbacks") for model in report["models"].values())
     report = scrubbed(report | {"result": "failed" if failed else "passed with fallbacks" if fell_back else "passed"})
@@ -52,9 +52,19 @@ def _tiny_model(parent: Path) -> str:
     return str(folder)
 
 
-def _scrub_record(record: logging.LogRecord) -> bool:
-    record.msg, record.args = scrubbed(record.getMessage()), None
-    return True
+@contextlib.contextmanager
+def _scrubbed_log() -> Iterator[None]:
+    """People paste the log along with the report."""
+
+    def scrub(record: logging.LogRecord) -> bool:
+        record.msg, record.args = scrubbed(record.getMessage()), None
+        return True
+
+    with contextlib.ExitStack() as undo:
+        for handler in logging.root.handlers:
+            handler.addFilter(scrub)
+            undo.callback(handler.removeFilter, scrub)
+        yield
 
 
 def _lines(section: dict[str, Any], indent: str = "") -> Iterator[str]:

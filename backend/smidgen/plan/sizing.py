@@ -20,17 +20,22 @@ from smidgen.plan.workspace import step_bytes
 from smidgen.runner.graphs import graph_sizes
 from smidgen.step import PAGE_SIZE
 
-# What cannot be derived from a model. tests/plan/test_on_the_gpu.py prints what it measures for the first four.
+# What cannot be derived from a model. tests/plan/test_on_the_gpu.py prints what it measures for the first five.
 CONTEXT_BYTES_PER_PROCESSOR = 4 * MIB  # mostly the stacks of the threads that could run at once
 LIBRARY_BYTES = 200 * MIB  # cuBLAS's and our kernels, and the graph objects
 SLACK_BYTES = 128 * MIB  # cuBLAS's workspace, our kernels' own, and the pool of small tensors
 SLACK_OF_WEIGHTS = 0.015  # the holes that loading leaves between them
+MOST_HOLE_BYTES = 256 * MIB  # later layers fill the holes of earlier ones
 NCCL_BYTES = 500 * MIB
 CPU_PROCESS_BYTES = 450 * MIB  # Python, torch and numba
 
 _SURE_SHARE = 0.98  # of the weights' bytes. Headers hide a few things, such as which modules can be fused
 _USEFUL_CONTEXT = 2048
 _SHARING_MARGIN = 1.05
+
+
+def slack_bytes(weights: int) -> int:
+    return SLACK_BYTES + min(int(SLACK_OF_WEIGHTS * weights), MOST_HOLE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -132,7 +137,7 @@ class Sizing:
         uses_graphs = self.kernels.fit_cuda_graphs and self._sharers == 1
         tokens = min(self.step_tokens, self.requests * self.context)
         step = step_bytes(weights, itemsize, self.requests, tokens, uses_graphs)
-        slack = SLACK_BYTES + int(SLACK_OF_WEIGHTS * weights.nbytes)
+        slack = slack_bytes(weights.nbytes)
         # Each of the other graphs keeps its result.
         graphs = uses_graphs * (1 + config.uses_adapters) * sum(graph_sizes(self.requests)[:-1])
         context = CONTEXT_BYTES_PER_PROCESSOR * card.processors + LIBRARY_BYTES + NCCL_BYTES * (shard.size > 1)
