@@ -173,7 +173,8 @@ def test_the_life_of_a_worker(tiny_llama, tmp_path, monkeypatch):
         async def killed():
             worker.suspend()
             # Far more than the socket holds: submitting must not block the loop.
-            tasks = [asyncio.create_task(parts_of(engine, "a", cache_salt="x" * 100_000)) for _ in range(100)]
+            stops = [f"{index:200}" for index in range(200)]
+            tasks = [asyncio.create_task(parts_of(engine, "a", stop=stops)) for _ in range(100)]
             await asyncio.sleep(0)
             worker.send_signal(signal.SIGKILL)
             return await asyncio.gather(*tasks, return_exceptions=True)
