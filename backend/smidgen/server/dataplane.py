@@ -78,7 +78,7 @@ class DataPlane(sdk.DataPlane):
         """The model, if it takes requests now. Raises NotReady with the cause if not."""
         target = self.find(name, version)
         self._check_open(target.predictor)
-        if not await target.predictor.healthy():
+        if not await _is_healthy(target.predictor):
             raise NotReady(f"{name} reports that it is not healthy")
         return target
 
@@ -143,9 +143,6 @@ class DataPlane(sdk.DataPlane):
             await self.serving(model_name)
         except NotReady:
             return False
-        except Exception as error:  # from a subclass's healthy(); a probe needs no key, so it must not tell
-            log_unexpected(f"The health check of {model_name}", error)
-            return False
         return True
 
     async def ready(self) -> bool:
@@ -172,6 +169,14 @@ class DataPlane(sdk.DataPlane):
             "outputs": predictor.get_output_types(),
             "properties": _properties(info) if (info := self.info(predictor.name)) else {},
         }
+
+
+async def _is_healthy(predictor: Predictor) -> bool:
+    try:
+        return await predictor.healthy()
+    except Exception as error:  # a subclass's; a probe needs no key, so it must not be told
+        log_unexpected(f"The health check of {predictor.name}", error)
+        return False
 
 
 def _properties(info: Ready) -> dict[str, str]:
