@@ -20,12 +20,11 @@ from smidgen.plan.workspace import step_bytes
 from smidgen.runner.graphs import graph_sizes
 from smidgen.step import PAGE_SIZE
 
-# What cannot be derived from a model. tests/plan/test_on_the_gpu.py prints what it measures for the first five.
+# What cannot be derived from a model. tests/plan/test_on_the_gpu.py prints what it measures for the first four.
 CONTEXT_BYTES_PER_PROCESSOR = 4 * MIB  # mostly the stacks of the threads that could run at once
 LIBRARY_BYTES = 200 * MIB  # cuBLAS's and our kernels, and the graph objects
 SLACK_BYTES = 128 * MIB  # cuBLAS's workspace, our kernels' own, and the pool of small tensors
 SLACK_OF_WEIGHTS = 0.015  # the holes that loading leaves between them
-MOST_HOLE_BYTES = 256 * MIB  # later layers fill the holes of earlier ones
 NCCL_BYTES = 500 * MIB
 CPU_PROCESS_BYTES = 450 * MIB  # Python, torch and numba
 
@@ -35,7 +34,7 @@ _SHARING_MARGIN = 1.05
 
 
 def slack_bytes(weights: int) -> int:
-    return SLACK_BYTES + min(int(SLACK_OF_WEIGHTS * weights), MOST_HOLE_BYTES)
+    return SLACK_BYTES + int(SLACK_OF_WEIGHTS * weights)
 
 
 @dataclass(frozen=True)
