@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
 
 from smidgen import Engine, EngineError, NotReady, Request, SamplingParams
 from smidgen.engine.child_process import ChildProcess
@@ -16,6 +17,7 @@ from support.dense_adapters import PROMPT, SCORED, DenseAdapters
 from support.long_context import CONTEXT, ENDLESS, with_long_context
 from support.models import edit_config
 from support.server import running_server, wait_for
+from support.triton_client import grpc_stream, tensors
 
 pytestmark = pytest.mark.slow
 
@@ -102,8 +104,12 @@ def test_a_server_recovers_and_then_gives_up_one_model_after_the_other(faults, t
         parent, expected = psutil.Process(server.process.pid), generate("first").json()["text_output"]
         first, second = workers_of(parent)
         open_call = threads.submit(generate, "first", **ENDLESS)
-        wait_for(lambda: server.metric("smidgen_requests_running", "first") == 1)
-        first.kill()
+        with grpc_stream(server) as stream:
+            stream.send("first", tensors(text_input="a", stream=True, sampling_parameters=ENDLESS))
+            wait_for(lambda: server.metric("smidgen_requests_running", "first") == 2)
+            first.kill()
+            with pytest.raises(InferenceServerException, match=f"INTERNAL: {KILLED}"):
+                stream.until_final()
         assert open_call.result().status_code == 500 and KILLED in open_call.result().text
         for refused in (server.get("/v2/models/first/ready"), generate("first")):
             assert refused.status_code == 503 and KILLED in refused.text

@@ -14,9 +14,9 @@ from tritonclient.utils import InferenceServerException
 
 from smidgen import SmidgenError
 from smidgen.server.repository import read_models
-from support.long_context import CONTEXT, ENDLESS
-from support.server import launched, running_server, serve_command, wait_for
-from support.triton_client import grpc_stream, tensors, text_of
+from support.long_context import CONTEXT
+from support.server import launched, serve_command, wait_for
+from support.triton_client import tensors, text_of
 
 SMALL = "--device", "cpu", "--kv-cache-tokens", CONTEXT + 1024
 
@@ -72,31 +72,6 @@ def test_a_port_in_use(tiny_llama, flag, protocol):
         port = taken.getsockname()[1]
         message = f"smidgen: error: cannot listen for {protocol} on 127.0.0.1:{port}: Address already in use"
         assert failed_start(tiny_llama, flag, port) == [message]
-
-
-def test_workers_that_die(long_llama, tmp_path):
-    write_repository(tmp_path, first=f"model: {long_llama}", second=f"model: {long_llama}")
-    with running_server("--model-repository", tmp_path, *SMALL) as server, ThreadPoolExecutor() as threads:
-        first, second = workers_of(server)
-        with grpc_stream(server) as stream:
-            stream.send("first", tensors(text_input="a", stream=True, sampling_parameters=ENDLESS))
-            stream.receive()
-            first.kill()
-            with pytest.raises(
-                InferenceServerException, match="INTERNAL: the worker process was killed by signal SIGKILL"
-            ):
-                stream.until_final()
-        not_ready = server.get("/v2/models/first/ready")
-        assert not_ready.status_code == 503 and "SIGKILL" in not_ready.text
-        assert server.get("/v2/health/ready").is_success
-
-        open_call = threads.submit(server.post, "/v2/models/second/generate", {"text_input": "a"} | ENDLESS)
-        wait_for(lambda: server.metric("smidgen_requests_running", "second") == 1)
-        second.kill()
-        assert open_call.result().status_code == 500 and "SIGKILL" in open_call.result().text
-        assert server.process.wait(60) == 1
-        assert server.log.splitlines()[-1].startswith("second: the worker process was killed by signal SIGKILL")
-        assert "Traceback" not in server.log
 
 
 def test_sigterm_drains_a_server_started_from_python(tiny_llama, tmp_path):
