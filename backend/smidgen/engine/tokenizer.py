@@ -1,7 +1,11 @@
 """A model's tokenizer, set up by transformers and then called directly."""
 
+import contextlib
 import functools
+import json
 import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +83,27 @@ def _stated_bos(folder: Path) -> bool | None:
     return settings.get("add_bos_token", None if (folder / "tokenizer.json").exists() else True)
 
 
+@contextlib.contextmanager
+def _in_plain_utf8(folder: Path) -> Iterator[Path]:
+    """The folder, or a view of it, whose JSON has no byte order mark: transformers and tokenizers refuse one."""
+    marked = set()
+    for path in folder.glob("*.json"):
+        with contextlib.suppress(OSError), path.open("rb") as file:  # whoever needs the file will say what is wrong
+            if json.detect_encoding(file.read(4)) != "utf-8":
+                marked.add(path)
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as name:
+        for path in folder.iterdir():
+            if path in marked:
+                content = path.read_bytes()
+                Path(name, path.name).write_bytes(content.decode(json.detect_encoding(content), "replace").encode())
+            else:
+                Path(name, path.name).symlink_to(path.absolute())
+        yield Path(name)
+
+
 def _load(folder: Path) -> Any:
     # Without any of these, transformers makes up an empty vocabulary.
     if not any((folder / name).exists() for name in _VOCABULARY_FILES):
@@ -92,7 +117,8 @@ def _load(folder: Path) -> Any:
     family = CONFIG_MAPPING[kind] if kind in CONFIG_MAPPING else PreTrainedConfig  # noqa: SIM401 (its `get` is not lazy)
     try:
         config = family(tokenizer_class=settings.get("tokenizer_class"))
-        loaded = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
+        with _in_plain_utf8(folder) as plain:
+            loaded = AutoTokenizer.from_pretrained(plain, config=config, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # damaged files raise errors of every type
         cause = " ".join(str(error).split())
         if "tiktoken" in cause and not (folder / "tokenizer.json").exists():  # transformers' last guess, not the cause
@@ -106,7 +132,8 @@ def _load(folder: Path) -> Any:
     # transformers 5 gives each class its usual rules, and the model was trained with those in the file.
     if (folder / "tokenizer.json").exists():
         backend = loaded.backend_tokenizer
-        own = backend.from_file(str(folder / "tokenizer.json"))
+        with _in_plain_utf8(folder) as plain:
+            own = backend.from_file(str(plain / "tokenizer.json"))
         for part in ("model", "normalizer", "pre_tokenizer", "decoder"):
             setattr(backend, part, getattr(own, part))
     return loaded
