@@ -28,12 +28,19 @@ def read_models(
     else:
         config = ModelConfig(model=source, **overrides)
     if len(names) > 1:
+        names = _without_the_services(names) or names
+    if len(names) > 1:
         raise ConfigError(f"{source} is one model, so it takes one --model-name, not {len(names)}")
     return {names[0] if names else os.path.basename(os.path.abspath(folder)): config}, {}
 
 
 def none_can_serve(failures: dict[str, SmidgenError]) -> SmidgenError:
     return SmidgenError("no model can be served" + "".join(f"\n{name}: {error}" for name, error in failures.items()))
+
+
+def _without_the_services(names: list[str]) -> list[str]:
+    """A KServe runtime always passes the InferenceService's name. Nobody chose that one, so it may give way."""
+    return [name for name in names if name != os.environ.get("INFERENCE_SERVICE_NAME")]
 
 
 def _is_another_tools(file: Path) -> bool:
@@ -66,9 +73,14 @@ def _read_repository(
             files[folder.name] = error
     if not files:
         raise ConfigError(f"{root} has neither a model's config.json nor any NAME/{CONFIG_FILE}")
-    for name in names:
+    for name in _without_the_services(names):
         if name not in files:
             raise ConfigError(f"{root}: {unknown_name('model', name, files)}")
+    if absent := [name for name in names if name not in files]:
+        if (root / absent[0]).is_dir():
+            raise ConfigError(f"{root / absent[0]} has no {CONFIG_FILE}")
+        names = _without_the_services(names)
+        log.warning("%s has no entry %s, so it serves %s", root, absent[0], ", ".join(names or files))
     for folder in folders:
         if not names and folder.name not in files:
             log.warning("Skipping %s, which has no %s", folder, CONFIG_FILE)
