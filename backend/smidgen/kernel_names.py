@@ -1,23 +1,24 @@
 """The names by which users know the kernels, as in `triton.attention`."""
 
 KINDS = ("gluon", "triton", "numba")
-OPERATIONS = (
-    "activation",
-    "attention",
-    "dense_matmul",
-    "expert_combine",
-    "expert_dispatch",
-    "expert_matmul",
-    "expert_route",
-    "float_matmul",
-    "fp8_matmul",
-    "gather",
-    "int_matmul",
-    "lora",
-    "norm",
-    "rope",
-    "sample",
-)
+_ON_A_GPU, _ANYWHERE = ("triton",), ("triton", "numba")
+OPERATIONS = {  # each with the kinds of kernel that it has
+    "activation": _ANYWHERE,
+    "attention": _ANYWHERE,
+    "dense_matmul": ("numba",),
+    "expert_combine": _ON_A_GPU,
+    "expert_dispatch": _ON_A_GPU,
+    "expert_matmul": _ON_A_GPU,
+    "expert_route": _ON_A_GPU,
+    "float_matmul": KINDS,
+    "fp8_matmul": ("gluon", "triton"),
+    "gather": _ON_A_GPU,
+    "int_matmul": KINDS,
+    "lora": _ON_A_GPU,
+    "norm": _ANYWHERE,
+    "rope": _ANYWHERE,
+    "sample": _ANYWHERE,
+}
 ALL = "all"
 
 
@@ -31,4 +32,4 @@ def names_for(kind: str, operation: str) -> set[str]:
 
 
 SHORT_NAMES = (ALL, *KINDS, *OPERATIONS)
-NAMES = (*SHORT_NAMES, *(kernel_name(kind, operation) for kind in KINDS for operation in OPERATIONS))
+NAMES = (*SHORT_NAMES, *(kernel_name(kind, operation) for operation, kinds in OPERATIONS.items() for kind in kinds))

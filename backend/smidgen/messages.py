@@ -167,8 +167,11 @@ class Trial:
 class Pulse:
     """From a thread of its own, several times a second."""
 
-    step: int | None = None  # counts up from 1; None while there is nothing to do
-    where: str = ""  # the main thread is
+    steps: int = 0  # that it has run
+    task: int | None = None  # numbers each step and each message of the main thread; None while it has nothing to do
+    where: str = ""  # that thread is
+    adapter_task: int | None = None  # likewise, for the thread that loads adapters
+    adapter_where: str = ""
 
 
 @dataclass(frozen=True)
@@ -195,7 +198,6 @@ class Ready:
     fallbacks: list[str]  # each kernel that failed its self-test, with the cause
     compile_seconds: float = 0  # or loading compiled kernels
     self_test_seconds: float = 0  # beyond that
-    files_digest: str = ""
 
 
 @dataclass

@@ -117,10 +117,19 @@ def weight_files(folder: Path) -> list[Path]:
 def fingerprints(folder: Path) -> dict[str, bytes]:
     """Of the files that a worker reads. Enough to tell two models apart: each file's size, start and end."""
     found = {}
-    for path in [*(folder / name for name in ("config.json", *SETTINGS_FILES)), *weight_files(folder)]:
-        if path.is_file():
-            with path.open("rb") as file:
-                size, start = path.stat().st_size, file.read(_SAMPLE_BYTES)
-                file.seek(max(size - _SAMPLE_BYTES, 0))
-                found[path.name] = hashlib.sha256(b"%d" % size + start + file.read()).digest()
+    for path in _read_by_a_worker(folder):
+        with path.open("rb") as file:
+            size, start = path.stat().st_size, file.read(_SAMPLE_BYTES)
+            file.seek(max(size - _SAMPLE_BYTES, 0))
+            found[path.name] = hashlib.sha256(b"%d" % size + start + file.read()).digest()
     return found
+
+
+def write_stamps(folder: Path) -> dict[str, tuple[int, int]]:
+    """Of the same files. They change with any write, but differ between two copies."""
+    return {path.name: (path.stat().st_size, path.stat().st_mtime_ns) for path in _read_by_a_worker(folder)}
+
+
+def _read_by_a_worker(folder: Path) -> list[Path]:
+    paths = [*(folder / name for name in ("config.json", *SETTINGS_FILES)), *weight_files(folder)]
+    return [path for path in paths if path.is_file()]

@@ -19,8 +19,7 @@ from support.models import write_llama
 def test_every_kernel_has_a_name_that_the_config_knows():
     values = [value for module in (experts, fp8, layer, linear, lora, sampling) for value in vars(module).values()]
     operations = [value for value in values if isinstance(value, selection.Operation)]
-    assert {operation.name for operation in operations} == set(kernel_names.OPERATIONS)
-    assert {kernel.name for operation in operations for kernel in operation.kernels} == set(kernel_names.KINDS)
+    assert {each.name: tuple(kernel.name for kernel in each.kernels) for each in operations} == kernel_names.OPERATIONS
 
 
 @pytest.mark.parametrize(
@@ -85,6 +84,14 @@ def test_verdicts_stand_until_anything_changes(start, tmp_path, monkeypatch):
     for change in changes:
         change()
         assert (start(), start()) == (everything, 0)
+
+
+def test_strict_kernels_tries_a_remembered_fault_again(start, tmp_path):
+    start()
+    [path] = tmp_path.glob("cache/verdicts/*")
+    path.write_text('{"passed": [], "faults": {"numba.norm": "it once hung"}}')
+    assert start(strict_kernels=True) > 0
+    assert "hung" not in path.read_text()
 
 
 def test_a_cache_that_cannot_be_written_is_said_once(start, tmp_path, caplog):

@@ -33,7 +33,7 @@ def test_each_faulty_kernel_is_excluded_and_those_that_end_a_worker_are_remember
         "numba.norm: the worker process was killed by signal SIGABRT, "
         "after printing: LLVM ERROR: Cannot select: intrinsic %llvm.nvvm.shfl"
     )
-    assert hung.startswith("numba.attention: it hung for 120 s (stall_timeout)")
+    assert hung.startswith("numba.attention: it hung for 120 s")
     assert any(each.startswith("numba.activation") and "Mismatch" in each for each in others)
     assert any(each.startswith("numba.int_matmul") and "out of resource: shared memory" in each for each in others)
     assert all(fallback in caplog.text for fallback in info.fallbacks)
@@ -42,6 +42,9 @@ def test_each_faulty_kernel_is_excluded_and_those_that_end_a_worker_are_remember
     faults.plant({})
     with Engine(tmp_path, **SMALL) as engine:
         assert (engine.restarts, engine.info.fallbacks) == (0, [aborted, hung])
+
+    [verdicts] = faults.folder.glob("cache/verdicts/*")
+    assert f"to try it again, delete {verdicts}" in caplog.text
 
     caplog.clear()
     engine = Engine(tmp_path, **SMALL)

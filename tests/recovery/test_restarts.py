@@ -4,6 +4,8 @@ import asyncio
 import re
 import shutil
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -15,7 +17,6 @@ from smidgen import Engine, EngineError, NotReady, Request, SamplingParams
 from smidgen.engine.child_process import ChildProcess
 from support.dense_adapters import PROMPT, SCORED, DenseAdapters
 from support.long_context import CONTEXT, ENDLESS, with_long_context
-from support.models import edit_config
 from support.server import running_server, wait_for
 from support.triton_client import grpc_stream, tensors
 
@@ -74,12 +75,31 @@ def test_an_engine_comes_back_with_its_adapters_until_it_is_given_up(faults, tin
     assert set(workers_of()) <= others
 
 
+@pytest.mark.parametrize(
+    ("function", "told"),
+    [
+        ("smidgen.scheduler:Scheduler.submit", r"a step has run for over 100 s, .*called from _obey"),
+        ("smidgen.runner.adapters:Adapters.load", r"loading an adapter: no progress for 90 s, in hangs"),
+    ],
+)
+def test_a_hang_outside_a_step(faults, tiny_llama, tmp_path, function, told):
+    DenseAdapters(tiny_llama).write(tmp_path / "first", 1)
+    faults.plant({function: "hangs"})
+    limits = {"step_timeout": 100, "stall_timeout": 90, "max_restarts": 0}
+    with Engine(tiny_llama, adapter_sources=tmp_path, **limits, **SMALL) as engine:
+        with pytest.raises(EngineError, match=f"^while serving: {told}"):
+            engine.generate("a", lora_name="first")
+        assert not engine.ready
+
+
 def test_the_rank_that_hangs_is_named_and_other_files_are_not_served(faults, tiny_llama, tmp_path):
     folder = shutil.copytree(tiny_llama, tmp_path / "model")
     faults.plant({"smidgen.ranks.steps:Leader.receive": "hangs_with_the_gil"}, armed=False)
     with Engine(folder, tensor_parallel=2, step_timeout=100, **SMALL) as engine:
         engine.generate("a")
-        edit_config(folder, rms_norm_eps=0.5)
+        with (folder / "model.safetensors").open("r+b") as weights:
+            weights.seek(weights.seek(0, 2) // 8 * 4)
+            weights.write(bytes(4))
         faults.arm()
         with pytest.raises(EngineError, match=r"^rank 1, while serving: .* for over 100 s, last seen in .*; rank 0 is"):
             engine.generate("a")
@@ -133,14 +153,34 @@ def test_a_server_recovers_and_then_gives_up_one_model_after_the_other(faults, t
     ]
 
 
+def test_a_worker_that_dies_in_a_subclasses_warm_up_is_restarted(tiny_llama):
+    script = f"""
+import psutil, smidgen, time
+class Warmed(smidgen.Predictor):
+    def load(self):
+        super().load()
+        psutil.Process().children()[0].kill()
+        while self.engine.ready:
+            time.sleep(0.01)
+predictor = Warmed("tiny", {str(tiny_llama)!r}, device="cpu")
+predictor.start()
+predictor.stop()
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 0 and f"tiny: {KILLED}. Restarting" in run.stderr, run.stderr
+
+
 def test_a_kill_is_for_lack_of_memory_only_if_linux_has_counted_it(tmp_path, monkeypatch):
     monkeypatch.setattr("smidgen.host.CGROUP", tmp_path)
     (tmp_path / "memory.max").write_text(f"{2**30}\n")
     (tmp_path / "memory.events").write_text("oom 7\noom_kill 3\n")
+    monkeypatch.setattr("smidgen.engine.child_process._OOM_SECONDS", 1)
     ours, theirs = socket.socketpair()
     with ours:
         process = ChildProcess("smidgen.worker", theirs)
+        (tmp_path / "memory.events").write_text("oom 7\noom_kill 4\n")  # another process, some time before
+        wait_for(lambda: process._oom_kills[0] == 4)
         process.kill()
         assert "memory" not in str(process.wait())
-        (tmp_path / "memory.events").write_text("oom 8\noom_kill 4\n")
+        (tmp_path / "memory.events").write_text("oom 8\noom_kill 5\n")
         assert re.match(r"out of memory on the host: .* at its limit of 1.00 GiB", str(process.wait()))

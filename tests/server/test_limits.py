@@ -5,6 +5,7 @@ import json
 import socket
 import sys
 import threading
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -174,6 +175,8 @@ def test_a_large_body_is_refused_before_it_is_sent_or_as_it_comes(server):
     with sending(server, post("/v1/models/tiny", "", length=2**24 + 1)) as connection:  # a route of KServe's
         assert connection.recv(1000).startswith(b"HTTP/1.1 413")
     assert server.post(GENERATE, None, content=(b" " * 2**20 for _ in range(17))).status_code == 413
+    with pytest.raises(urllib.error.HTTPError, match="413"):  # it reads nothing until it has sent all
+        urllib.request.urlopen(server.url(GENERATE), bytes(17 * 2**20))
 
 
 def test_endless_headers_are_refused(server):

@@ -24,6 +24,7 @@ WORKER = "smidgen.worker"
 _EXIT_SECONDS = 5  # how long a worker may take to leave by itself
 _KILL_SECONDS = 60  # a driver can take long to free a large GPU, and a faulty one never does
 _LAST_WORDS_SECONDS = 5
+_OOM_SECONDS = 10  # from a kill to the end of a large process
 _OWN_FAULTS = {signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV, signal.SIGTRAP}
 
 
@@ -35,7 +36,8 @@ class ChildProcess:
         self._gone = threading.Event()
         self._name = "the worker process" if module == WORKER else "it"
         self._last_words = collections.deque[tuple[float, str]](maxlen=3)
-        self._oom_kills = host.oom_kills()
+        self._oom_kills = collections.deque([host.oom_kills()], maxlen=_OOM_SECONDS)  # one count a second
+        self._was_killed = False
 
         def keep() -> None:
             """Linux kills a worker when the thread that started it ends, so this thread lasts as long as it does."""
@@ -63,6 +65,7 @@ class ChildProcess:
 
         threading.Thread(target=keep, name="smidgen-keeper", daemon=True).start()
         self._process = started.result()
+        threading.Thread(target=self._count_oom_kills, name="smidgen-oom", daemon=True).start()
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -79,9 +82,12 @@ class ChildProcess:
     def wait(self) -> EngineError:
         """How it ended. It is killed if it does not leave soon."""
         if not self._gone.wait(_EXIT_SECONDS):
+            self._was_killed = True
             self.kill()
             if not self._gone.wait(_KILL_SECONDS):
                 return EngineError(f"{self._name} is stuck in the system, and cannot be killed: check the node and GPU")
+        if self._was_killed:
+            return EngineError(f"{self._name} closed its connection, but did not end{self._said()}")
         code = self._process.returncode
         if code >= 0:
             return Crash(f"{self._name} exited with code {code}{self._said()}")
@@ -89,10 +95,14 @@ class ChildProcess:
         if -code in _OWN_FAULTS:
             hint = " (is /dev/shm full, or has a file of the model been cut short?)" * (-code == signal.SIGBUS)
             return Crash(f"{killed}{hint}{self._said()}")
-        if -code == signal.SIGKILL and host.oom_kills() > self._oom_kills:
+        if -code == signal.SIGKILL and host.oom_kills() > self._oom_kills[0]:
             limit = host.memory()[0] / 2**30
             return EngineError(f"out of memory on the host: {killed} at its limit of {limit:.2f} GiB. Give it more")
         return EngineError(f"{killed}, which came from outside")
+
+    def _count_oom_kills(self) -> None:
+        while not self._gone.wait(1):
+            self._oom_kills.append(host.oom_kills())
 
     def _listen(self, stderr: IO[bytes]) -> None:
         """A library that aborts the process says why only here."""

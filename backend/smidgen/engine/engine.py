@@ -44,17 +44,18 @@ class Engine:
             keys: dict[str, Any] = {"model": config}
             self.config = ModelConfig(**keys | config_keys)
         self.device_share = 1.0  # of the default memory_fraction; a server sets this before start()
+        self.name = self.config.model  # in the log; a Predictor gives it its own
         self.retest_kernels = False  # whatever verdicts are cached
         self._switchboard = Switchboard()
         self._supervisor = Supervisor(self._switchboard)
-        self._has_started = False
+        self.has_started = False
         self._request_ids = itertools.count()
         self._start_lock = threading.Lock()
 
     def start(self) -> Self:
         """Download and load the model, and return when it is ready."""
         with self._start_lock:
-            if not self._has_started and self.failure is None:
+            if not self.has_started and self.failure is None:
                 try:
                     with self._switchboard.display:
                         self._load()
@@ -82,7 +83,7 @@ class Engine:
 
     @property
     def ready(self) -> bool:
-        return self._has_started and self._switchboard.workers is not None
+        return self.has_started and self._switchboard.workers is not None
 
     @property
     def failure(self) -> SmidgenError | None:
@@ -96,13 +97,13 @@ class Engine:
 
     def check_ready(self) -> None:
         self._switchboard.serving()
-        if not self._has_started:
+        if not self.has_started:
             raise NotReady("the model is still loading")
 
     @property
     def info(self) -> Ready:
         """The model as it was loaded."""
-        if not self._has_started:
+        if not self.has_started:
             self.check_ready()
         assert self._switchboard.info
         return self._switchboard.info
@@ -119,7 +120,7 @@ class Engine:
     @property
     def adapter_names(self) -> Collection[str]:
         """Those of the config and of load_adapter(), but not those that requests found in adapter_sources."""
-        return self._adapters.names if self._adapters and self._has_started else self.config.adapters.keys()
+        return self._adapters.names if self._adapters and self.has_started else self.config.adapters.keys()
 
     @property
     def adapters(self) -> Registry:
@@ -250,7 +251,8 @@ class Engine:
         if board.adapters:
             downloading("fetching adapters", board.adapters.fetch_configured, config)
         folder = model_folder(config, board.display.show)
-        self._supervisor.start(Load(config, folder, self.device_share, trust="none" if self.retest_kernels else "all"))
+        load = Load(config, folder, self.device_share, trust="none" if self.retest_kernels else "all")
+        self._supervisor.start(load, self.name)
         try:
             self.tokenizer = unless_stalled("loading the tokenizer", lambda: Tokenizer(folder), config.stall_timeout)
         except SmidgenError as error:
@@ -261,6 +263,6 @@ class Engine:
             unless_stalled(
                 "checking adapters", registry.check_configured, config.stall_timeout, lambda: registry.checked
             )
-        self._has_started = True
+        self.has_started = True
         times = self.info.compile_seconds, self.info.self_test_seconds
         log.info("The kernels took %.1f s to compile or load, and %.1f s more to test", *times)

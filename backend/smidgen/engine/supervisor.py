@@ -10,6 +10,7 @@ from typing import Protocol
 from smidgen.engine.workers import KernelFault, Workers
 from smidgen.errors import EngineError, SmidgenError
 from smidgen.messages import FromWorker, Load, Ready
+from smidgen.model_files import write_stamps
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +40,13 @@ class Supervisor:
         self._workers: Workers | None = None
         self._lock = threading.Lock()
         self._stopped = threading.Event()
-        self._first: Ready | None = None
+        self._first_stamps: dict[str, tuple[int, int]] = {}  # of the files, once the model has been ready
         self._ready_since: float | None = None
         self._failures = 0  # in a row
 
-    def start(self, load: Load) -> None:
+    def start(self, load: Load, name: str) -> None:
         """Returns at once."""
+        self._name = name
         threading.Thread(target=self._replace, args=(load, 0), name="smidgen-supervisor", daemon=True).start()
 
     def stop(self, at_once: bool) -> None:
@@ -69,13 +71,14 @@ class Supervisor:
         if not isinstance(message, Ready):
             return self._listener.on_message(message)
         assert self._workers
-        if self._first and message.files_digest != self._first.files_digest:
+        stamps = write_stamps(self._workers.load.folder)
+        if self._first_stamps and stamps != self._first_stamps:
             # The tokenizer and the adapters that were checked belong to the old ones.
             self._stopped.set()
             return self._workers.fail(EngineError("the model's files have changed since it was loaded: start it anew"))
-        if self._first:
-            log.info("The workers of %s are back", self._workers.load.config.model)
-        self._first, self._ready_since = self._first or message, time.monotonic()
+        if self._first_stamps:
+            log.info("The workers of %s are back", self._name)
+        self._first_stamps, self._ready_since = stamps, time.monotonic()
         self._listener.on_ready(self._workers, message)
 
     def _on_failure(self, load: Load, cause: SmidgenError) -> None:
@@ -88,8 +91,8 @@ class Supervisor:
             return self._listener.on_end(EngineError(f"{cause}. strict_kernels forbids a slower kernel"))
         if fault:  # each such restart has one kernel fewer, so they cannot go on for ever
             load = dataclasses.replace(load, faulty_kernels=load.faulty_kernels | {fault.kernel: fault.verdict})
-            log.warning("%s: %s. Starting again without that kernel.", config.model, cause)
-        elif self._first is None or self._stopped.is_set() or not config.max_restarts:
+            log.warning("%s: %s. Starting again without that kernel.", self._name, cause)
+        elif not self._first_stamps or self._stopped.is_set() or not config.max_restarts:
             return self._listener.on_end(cause)
         elif self._failures == config.max_restarts:
             tries = "1 restart" if self._failures == 1 else f"{self._failures} restarts in a row"
@@ -99,6 +102,6 @@ class Supervisor:
             self._failures += 1
             load = dataclasses.replace(load, trust="faults")  # the device itself may have gone bad
             attempt = f"{self._failures} of {config.max_restarts}"
-            log.error("%s: %s. Restarting its workers in %g s (%s).", config.model, cause, delay, attempt)
+            log.error("%s: %s. Restarting its workers in %g s (%s).", self._name, cause, delay, attempt)
         self._listener.on_lost(cause)
         threading.Thread(target=self._replace, args=(load, delay), name="smidgen-supervisor", daemon=True).start()

@@ -26,7 +26,8 @@ class Activity:
     pulse: Pulse = field(default_factory=Pulse)
     ready: Ready | None = None
     silent_for: float = 0
-    stuck_for: float = 0  # since its last progress; once it is ready, since its step began
+    stuck_for: float = 0  # since its last progress; once it is ready, since its task began
+    adapter_stuck_for: float = 0
 
     @property
     def phase(self) -> str:
@@ -64,9 +65,11 @@ class Watchdog:
         activity = self.ranks[rank]
         activity.silent_for = 0
         match message:
-            case Pulse(step):
-                if activity.ready and (step is None or step != activity.pulse.step):
+            case Pulse():
+                if activity.ready and (message.task is None or message.task != activity.pulse.task):
                     activity.stuck_for = 0
+                if message.adapter_task != activity.pulse.adapter_task:
+                    activity.adapter_stuck_for = 0
                 activity.pulse = message
             case Progress():
                 activity.progress, activity.stuck_for = message, 0
@@ -83,16 +86,22 @@ class Watchdog:
             for activity in self.ranks:
                 activity.silent_for += elapsed
                 activity.stuck_for += elapsed
+                activity.adapter_stuck_for += elapsed
             if fault := self._own_fault() or self._late_start() or self._late_step():
                 return self._on_fault(*fault)
 
     def _own_fault(self) -> tuple[int, EngineError] | None:
         """What no other rank can have caused."""
+        limit = self._config.stall_timeout
         for rank, activity in enumerate(self.ranks):
             if activity.is_silent and activity.process.is_stopped():
                 return rank, EngineError("the worker process was stopped by a signal, such as SIGSTOP")
-            if activity.trial.kernel and activity.stuck_for > self._config.stall_timeout:
-                return rank, Crash(f"it hung for {self._config.stall_timeout:g} s (stall_timeout), {activity.where}")
+            if activity.trial.kernel and activity.stuck_for > limit:
+                return rank, Crash(
+                    f"it hung for {limit:g} s, {activity.where} (if it is only slow, raise stall_timeout)"
+                )
+            if activity.pulse.adapter_task and activity.adapter_stuck_for > limit:
+                return rank, EngineError(f"loading an adapter: {stalled(limit, f'in {activity.pulse.adapter_where}')}")
         return None
 
     def _late_start(self) -> tuple[int, EngineError] | None:
@@ -116,19 +125,22 @@ class Watchdog:
             return None
         limit = self._config.step_timeout or _STEP_SECONDS["cpu" if ready.device == "cpu" else "gpu"]
         if all(
-            activity.stuck_for <= max(limit, _SILENT_SECONDS * (activity.pulse.step is None)) for activity in self.ranks
+            activity.stuck_for <= max(limit, _SILENT_SECONDS * (activity.pulse.task is None)) for activity in self.ranks
         ):
             return None
         # The ranks wait for each other. One that is silent is the likeliest cause, and then one that is behind.
         rank = max(range(len(self.ranks)), key=self._suspicion)
-        late = "the worker process has been silent" if self.ranks[rank].pulse.step is None else "a step has run"
+        late = "the worker process has been silent" if self.ranks[rank].pulse.task is None else "a step has run"
         return rank, EngineError(
             f"{late} for over {limit:g} s, {self._everyone(rank)}. If the machine is only slow, raise step_timeout"
         )
 
     def _suspicion(self, rank: int) -> tuple[float, float]:
         activity = self.ranks[rank]
-        return activity.silent_for * activity.is_silent, -(activity.pulse.step or math.inf)
+        return (
+            activity.silent_for * activity.is_silent,
+            -math.inf if activity.pulse.task is None else -activity.pulse.steps,
+        )
 
     def _everyone(self, first: int) -> str:
         others = [f"rank {rank} is {activity.where}" for rank, activity in enumerate(self.ranks) if rank != first]

@@ -80,7 +80,8 @@ class Selector:
         elif reason := kernel.why_not(self.target):
             self._warn_once(f"The {kernel.name} kernels are not used, because {reason}. Their slower references run.")
         elif fault := self._rules.verdicts.faults.get(name):
-            self.fell_back("A kernel has ended a worker (`smidgen check` tries it again)", fault)
+            where = self._rules.verdicts.path
+            self.fell_back("A kernel has ended a worker" + f" (to try it again, delete {where})" * bool(where), fault)
         else:
             return True
         return False

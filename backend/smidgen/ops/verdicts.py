@@ -26,7 +26,7 @@ class Verdicts:
     """A kernel that merely raised or differed has none: trying it again costs little, and the cause may be gone."""
 
     def __init__(self, path: Path | None = None, trust: Trust = "all") -> None:
-        self._path = path
+        self.path = path
         self.passed: set[str] = set()
         self.faults: dict[str, str] = {}  # the kernels that have ended a worker, each with the cause
         if path and trust != "none":
@@ -36,16 +36,16 @@ class Verdicts:
                 self.passed = set(map(str, stored["passed"])) if trust == "all" else set()
 
     def save(self) -> None:
-        if self._path is None:
+        if self.path is None:
             return
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as file:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=self.path.parent, delete=False) as file:
                 json.dump({"passed": sorted(self.passed), "faults": self.faults}, file, indent=1)
-            os.replace(file.name, self._path)
+            os.replace(file.name, self.path)
         except OSError as error:
-            log.warning("Kernel verdicts cannot be kept in %s (%s): set SMIDGEN_CACHE_DIR.", self._path.parent, error)
-            self._path = None
+            log.warning("Kernel verdicts cannot be kept in %s (%s): set SMIDGEN_CACHE_DIR.", self.path.parent, error)
+            self.path = None
 
 
 def verdicts_path(device: torch.device, use: str) -> Path:

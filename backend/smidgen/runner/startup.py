@@ -1,6 +1,5 @@
 """From a config to a runner that is ready: device, kernels, weights, cache and graphs."""
 
-import hashlib
 from collections.abc import Callable
 
 import torch
@@ -33,6 +32,8 @@ def _kernel_rules(load: Load, target: Target, use: object, report: Report) -> Ru
     # What counts as a hang depends on the time limit.
     path = verdicts_path(target.device, repr((target, use, config.quantization, config.stall_timeout)))
     verdicts = Verdicts(path, load.trust)
+    if config.strict_kernels:
+        verdicts.faults.clear()  # the model would otherwise fail for ever on a fault that may be gone
     if load.faulty_kernels:
         verdicts.faults |= load.faulty_kernels
         verdicts.save()
@@ -51,11 +52,10 @@ def start_runner(load: Load, report: Report, group: Group | None = None) -> tupl
     )
     checkpoint = Checkpoint(load.folder, config.quantization, device)
     check_plan(load, spec, checkpoint, device)
-    files_digest = hashlib.sha256(repr(sorted(fingerprints(load.folder).items())).encode()).hexdigest()
 
     report(Progress("testing kernels", 0, 1))
     shape = layer_shape(spec, shard, max_context, PAGE_SIZE)
-    rules = _kernel_rules(load, target, (files_digest, shape, group.rank, group.size), report)
+    rules = _kernel_rules(load, target, (fingerprints(load.folder), shape, group.rank, group.size), report)
     ops = Ops(target, shape, spec.vocab_size, rules)
 
     layers = len(spec.layers)
@@ -90,5 +90,4 @@ def start_runner(load: Load, report: Report, group: Group | None = None) -> tupl
         fallbacks=ops.fallbacks,
         compile_seconds=ops.compile_seconds,
         self_test_seconds=ops.self_test_seconds,
-        files_digest=files_digest,
     )

@@ -14,6 +14,7 @@ from smidgen.server.rest import error_response
 from smidgen.server.status import Overloaded, TooLarge, TooSlow, Unauthenticated
 
 _PROBES = ("/v2/health/live", "/v2/health/ready")
+_MOST_DISCARDED = 4 * limits.MAX_REQUEST_BYTES
 
 
 class HttpGate:
@@ -57,10 +58,13 @@ class HttpGate:
     async def _admit(self, request: Request, share: limits.Share) -> bytes:
         if not self._access.admits(request.headers.get("authorization", "")):
             raise Unauthenticated
-        limits.check_size(_declared_size(request.headers))
-        body = bytearray()
+        body, size = bytearray(), _declared_size(request.headers)
         try:
             async with asyncio.timeout(limits.CALLER_SECONDS):
+                if limits.MAX_REQUEST_BYTES < size <= _MOST_DISCARDED and _is_sent_blindly(request):
+                    async for _ in request.stream():
+                        pass
+                limits.check_size(size)
                 async for chunk in request.stream():
                     share.grow_to(len(body) + len(chunk))
                     body += chunk
@@ -68,6 +72,11 @@ class HttpGate:
             raise TooSlow(f"the body did not arrive within {limits.CALLER_SECONDS} s") from None
         await self._intake.wait_for_turn(len(body))
         return bytes(body)
+
+
+def _is_sent_blindly(request: Request) -> bool:
+    """As urllib does. If the connection closed under its body, it would see a reset and not the refusal."""
+    return request.headers.get("connection", "").lower() == "close" and "expect" not in request.headers
 
 
 def _declared_size(headers: Headers) -> int:

@@ -17,7 +17,7 @@ def load_all(dataplane: DataPlane) -> None:
     predictors = list(dataplane.predictors.values())
     # A subclass's load() may fetch or change the files, and a Ray cluster has other devices.
     left_out = [each.name for each in predictors if type(each).load is not Predictor.load or each.config.ray_address]
-    left_out += [each.name for each in predictors if each.engine.ready]
+    left_out += [each.name for each in predictors if each.engine.has_started]
     outcomes = plan_for_server({each.name: each.config for each in predictors}, left_out)
     for predictor in predictors:
         if dataplane.draining:
@@ -35,7 +35,7 @@ def load_all(dataplane: DataPlane) -> None:
 
 
 def _follow(predictor: Predictor, outcome: Outcome) -> None:
-    if outcome.error and outcome.is_refused and not predictor.engine.ready:
+    if outcome.error and outcome.is_refused and not predictor.engine.has_started:
         raise outcome.error
     predictor.engine.device_share = outcome.device_share
     if outcome.error:

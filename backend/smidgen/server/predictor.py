@@ -36,6 +36,7 @@ class Predictor(sdk.Model):
         super().__init__(name)
         self.engine = Engine(config, **config_keys)
         self._long_prompts = asyncio.Semaphore(2)  # or tokenizing them would take gigabytes, and every thread
+        self.engine.name = name
         self.ready = True  # KServe registers no model without this; healthy() says whether it can answer
 
     @property
@@ -92,9 +93,9 @@ class Predictor(sdk.Model):
 
     def start(self) -> None:
         """Run load(), unless the user already has."""
-        if not self.engine.ready and self.load() is False:
+        if not self.engine.has_started and self.load() is False:
             raise EngineError(f"{type(self).__name__}.load() returned False")
-        if not self.engine.ready:
+        if self.engine.failure or not self.engine.has_started:
             raise self.engine.failure or ConfigError(f"{type(self).__name__}.load() must call super().load()")
 
     def stop(self) -> None:

@@ -31,7 +31,8 @@ def start_loading_adapters(engine: EngineLink, adapters: Adapters, device: torch
     def load_next() -> AdapterLoaded:
         message = _receive(engine)
         try:
-            return AdapterLoaded(message.adapter_id, adapters.load(message))
+            with engine.loading_adapters:
+                return AdapterLoaded(message.adapter_id, adapters.load(message))
         except SmidgenError as error:
             return AdapterLoaded(message.adapter_id, 0, str(error))
         except Exception as error:  # such as a lack of memory; the other requests go on

@@ -16,13 +16,29 @@ from smidgen.whereabouts import where_is
 _PULSE_SECONDS = 0.25
 
 
+class Tasks:
+    """Whatever one thread does within `with` must end in time."""
+
+    def __init__(self) -> None:
+        self.current: int | None = None
+        self.thread_id: int | None = None
+        self._count = 0
+
+    def __enter__(self) -> None:
+        self._count += 1
+        self.current, self.thread_id = self._count, threading.get_ident()
+
+    def __exit__(self, *exception: object) -> None:
+        self.current = self.thread_id = None
+
+
 class EngineLink:
     def __init__(self, descriptor: int) -> None:
         self._connection, self._send_lock = Connection(descriptor), threading.Lock()
         self.inbox: SimpleQueue[ToWorker] = SimpleQueue()
         self.adapters_to_load: SimpleQueue[WeightsPiece | LoadAdapter] = SimpleQueue()
         self.board = Board(self.send)
-        self.steps, self.is_busy = 0, False  # kept by the main thread, for the engine's watchdog
+        self.steps, self.serving, self.loading_adapters = 0, Tasks(), Tasks()  # for the engine's watchdog
         threading.Thread(target=self._receive, daemon=True).start()
         threading.Thread(target=self._pulse, daemon=True).start()
 
@@ -45,7 +61,9 @@ class EngineLink:
     def _pulse(self) -> None:
         with contextlib.suppress(OSError):
             while True:
-                self.send(Pulse(self.steps + 1 if self.is_busy else None, where_is(threading.main_thread().ident)))
+                adapters = self.loading_adapters
+                main = self.serving.current, where_is(threading.main_thread().ident)
+                self.send(Pulse(self.steps, *main, adapters.current, where_is(adapters.thread_id)))
                 time.sleep(_PULSE_SECONDS)
 
     def _receive(self) -> None:

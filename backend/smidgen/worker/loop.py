@@ -35,8 +35,11 @@ class Loop:
         self._tell_followers(drop)
         self.runner.adapters.drop(drop.adapter_id)
 
-    def turn(self, deliver: Callable[[Outputs], None]) -> None:
-        """Queue the next step's forward pass before waiting for the last step's tokens, so the GPU never idles."""
+    def turn(self, deliver: Callable[[Outputs], None]) -> bool:
+        """Queue the next step's forward pass before waiting for the last step's tokens, so the GPU never idles.
+
+        Returns whether there was a next step.
+        """
         if self.runner.device.type == "cpu":
             self._settle(deliver)  # nothing overlaps on a CPU, and the tokens would only wait
         step = self.scheduler.plan()
@@ -46,6 +49,7 @@ class Loop:
         self._settle(deliver)
         if step:
             self._await_result = self.runner.sample(step)
+        return step is not None
 
     def _settle(self, deliver: Callable[[Outputs], None]) -> None:
         if self._await_result:

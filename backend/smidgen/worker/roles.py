@@ -47,19 +47,23 @@ def _lead(engine: EngineLink, loop: Loop) -> None:
     _announce(engine, loop.runner, loop.ready)
     while True:
         while loop.scheduler.is_idle or not engine.inbox.empty():
-            engine.is_busy = False
-            match engine.inbox.get():
-                case Submit() as request:
-                    loop.scheduler.submit(request)
-                case Abort(request_id):
-                    loop.scheduler.abort(request_id)
-                case DropAdapter() as drop:
-                    loop.drop_adapter(drop)
-                case AskStats():
-                    engine.send(loop.scheduler.stats())
-        engine.is_busy = True
-        loop.turn(engine.send)
-        engine.steps += 1
+            message = engine.inbox.get()
+            with engine.serving:
+                _obey(message, engine, loop)
+        with engine.serving:
+            engine.steps += loop.turn(engine.send)
+
+
+def _obey(message: object, engine: EngineLink, loop: Loop) -> None:
+    match message:
+        case Submit() as request:
+            loop.scheduler.submit(request)
+        case Abort(request_id):
+            loop.scheduler.abort(request_id)
+        case DropAdapter() as drop:
+            loop.drop_adapter(drop)
+        case AskStats():
+            engine.send(loop.scheduler.stats())
 
 
 def _follow(engine: EngineLink, load: Load, group: Group, leader: Leader) -> None:
@@ -67,18 +71,17 @@ def _follow(engine: EngineLink, load: Load, group: Group, leader: Leader) -> Non
     runner, ready = start_runner(load, engine.send, group)
     _announce(engine, runner, ready)
     while True:
-        engine.is_busy = False
         order = leader.receive()
-        engine.is_busy = True
-        match order:
-            case Step() as step:
-                runner.forward(step)
-                runner.sample(step)
-                engine.steps += 1
-            case DropAdapter(adapter_id) if runner.adapters:
-                runner.adapters.drop(adapter_id)
-        if runner.device.type == "cuda" and leader.is_silent_for(_IDLE_SECONDS):
-            torch.cuda.synchronize()  # if a kernel has failed here, rank 0 is waiting for it and sends nothing more
+        with engine.serving:
+            match order:
+                case Step() as step:
+                    runner.forward(step)
+                    runner.sample(step)
+                    engine.steps += 1
+                case DropAdapter(adapter_id) if runner.adapters:
+                    runner.adapters.drop(adapter_id)
+            if runner.device.type == "cuda" and leader.is_silent_for(_IDLE_SECONDS):
+                torch.cuda.synchronize()  # if a kernel has failed here, rank 0 waits for it and sends nothing more
 
 
 def _announce(engine: EngineLink, runner: Runner, ready: Ready) -> None:

@@ -13,6 +13,7 @@ from smidgen.engine.adapters.background import Background, Job
 from smidgen.engine.adapters.host_cache import HostCache
 from smidgen.engine.adapters.snapshots import MIB, Snapshot, Snapshots
 from smidgen.engine.adapters.sources import AllowList, Folder, find_anywhere
+from smidgen.engine.download import downloading
 from smidgen.errors import CheckpointError, InvalidRequest, SmidgenError
 from smidgen.messages import AdapterLoaded, AdapterUse, Merge, ToWorker
 from smidgen.sampling import MergedAdapters, SamplingParams
@@ -171,7 +172,7 @@ class Registry:
 
     async def _take(self, name: str, find: Find) -> Snapshot:
         try:
-            return await self._snapshots.take(find)
+            return await self._snapshots.take(lambda: downloading(f"fetching the adapter {name!r}", find, self._config))
         except CheckpointError as error:
             raise CheckpointError(f"the adapter {name!r} cannot be loaded: {error}") from None
 
