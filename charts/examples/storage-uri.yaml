@@ -1,5 +1,5 @@
 # The least that serves a model. The claim's folder is a checkpoint, a model's folder with a config.yaml, or a model
-# repository with an entry of this InferenceService's name. It needs runtime.yaml.
+# repository. Of a repository, the entry of this name is served, or else every entry. It needs runtime.yaml.
 apiVersion: serving.kserve.io/v1beta1
 kind: InferenceService
 metadata:

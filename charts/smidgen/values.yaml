@@ -1,6 +1,6 @@
 image:
   # No image is published. Build one from the Dockerfile, push it, and name it here.
-  repository: smidgen
+  repository: smidgen  # without the tag
   tag: ""  # default: the chart's appVersion
   pullPolicy: IfNotPresent
   pullSecrets: []  # names
@@ -29,7 +29,7 @@ modelDefaults:
   image: ""  # a whole reference, in place of the runtime's
   resources: {}  # CPU and memory; the default follows the device and tensor_parallel
   gpuResource: nvidia.com/gpu
-  cacheClaim: ""  # a PersistentVolumeClaim for downloads and compiled kernels; without one, they go with the pod
+  cacheClaim: ""  # a claim only for downloads and compiled kernels; without one, they go with the pod
   nodes: 1  # more than 1 divides tensor_parallel among that many pods; see rayTokenSecret
   replicas: 1  # with autoscaling, the fewest
   autoscaling:  # needs KEDA, and a Prometheus that scrapes the pods

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from deploy.tools import CHECKOUT, TOOLS, Clients, Refused, free_port, run, tool
+from deploy.tools import CHECKOUT, THRIFTY, TOOLS, Clients, Refused, free_port, run, tool
 from support.server import wait_for
 
 
@@ -41,7 +41,7 @@ def _stand_in_crd(kind):
 @contextlib.contextmanager
 def _started(folder, name, *args):
     log = folder / f"{name}.log"
-    with log.open("w") as file, subprocess.Popen([tool(name), *args], stdout=file, stderr=file, env={}) as process:
+    with log.open("w") as file, subprocess.Popen([tool(name), *args], stdout=file, stderr=file, env=THRIFTY) as process:
 
         def check():
             assert process.poll() is None, log.read_text()[-4000:]

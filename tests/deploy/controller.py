@@ -75,6 +75,7 @@ def _merged(clients, service, runtime, given_pod, given_container):
     flags = "--local", "--type=strategic", "--output=json", "--patch", json.dumps({"spec": patch})
     pod = json.loads(clients.kubectl("patch", "-f", "-", *flags, given=base).replace("{{.Name}}", name))
     pod["spec"].setdefault("terminationGracePeriodSeconds", 30)
+    container_of(pod).setdefault("env", []).append({"name": "INFERENCE_SERVICE_NAME", "value": name})
     _add_storage(pod, predictor)
     return pod
 
@@ -94,3 +95,5 @@ def _add_storage(pod, predictor):
         pod["spec"]["volumes"].append(volume | {"name": "kserve-storage"})
         container_of(pod)["volumeMounts"].append(mount | {"name": "kserve-storage", "readOnly": True})
     pod["downloads"] = downloads
+    claims = [claim["claimName"] for each in pod["spec"]["volumes"] if (claim := each.get("persistentVolumeClaim"))]
+    assert len(claims) == len(set(claims)), "with two volumes of one claim, the kubelet may never start the pod"

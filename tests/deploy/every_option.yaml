@@ -1,4 +1,4 @@
-image: {repository: team/smidgen, tag: "1.10", pullPolicy: Always, pullSecrets: [pull]}
+image: {repository: "team:5000/smidgen", tag: "1.10", pullPolicy: Always, pullSecrets: [pull]}
 hubTokenSecret: {name: hub}
 apiKeySecret: {name: api}
 rayTokenSecret: {name: ray}
@@ -12,6 +12,7 @@ monitoring:
 modelDefaults:
   config: {strict_kernels: true}
   nodeSelector: {pool: models}
+  podDisruptionBudget: {minAvailable: 1}
   tolerations: [{key: nvidia.com/gpu, operator: Exists}]
 models:
   hub:
@@ -54,5 +55,6 @@ models:
     adapterUris: {far: "s3://bucket/far"}
   nodes:
     storageUri: pvc://weights/tiny
+    adapterUris: {near: "pvc://weights/adapters/near"}
     config: {tensor_parallel: 12}
     nodes: 3

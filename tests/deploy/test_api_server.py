@@ -10,6 +10,12 @@ from deploy.tools import CHART, EXAMPLES, Refused, example, find
 
 pytestmark = pytest.mark.slow
 
+STORAGE_INITIALIZER = {  # as KServe's own chart confines it
+    "name": "storage-initializer",
+    "image": "storage-initializer",
+    "securityContext": {"allowPrivilegeEscalation": False, "runAsNonRoot": True, "capabilities": {"drop": ["ALL"]}},
+}
+
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
@@ -36,11 +42,12 @@ def names(objects, kind):
 def assert_the_pods_are_admitted(cluster, namespace):
     objects = stored(cluster, namespace)
     pods = [pod for name in names(objects, "InferenceService") for pod in pods_of(cluster, objects, name)]
-    items = [{key: value for key, value in pod.items() if key != "downloads"} for pod in pods]
-    given = {"apiVersion": "v1", "kind": "List", "items": items}
-    assert cluster.kubectl("create", "--dry-run=server", namespace, "-f", "-", given=given).count("created") == len(
-        pods
-    )
+    for pod in pods:
+        if pod.pop("downloads", None):  # the workers are one object
+            pod["spec"]["initContainers"] = [STORAGE_INITIALIZER]
+    given = {"apiVersion": "v1", "kind": "List", "items": pods}
+    output = cluster.kubectl("create", "--dry-run=server", namespace, "-f", "-", given=given)
+    assert output.count("created") == len(pods)
     assert all(pod["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"] for pod in pods)
 
 

@@ -12,6 +12,7 @@ from deploy.kubelet import Container, parsed
 from deploy.tools import CHART, CHECKOUT, EXAMPLES, Refused, example, find
 from smidgen.commands.flags import config_overrides
 from smidgen.config import ModelConfig
+from smidgen.errors import ConfigError
 from smidgen.server.repository import read_models
 from smidgen.server.worker_spec import worker_spec_keys
 
@@ -74,8 +75,10 @@ def test_a_models_values_reach_its_pod(clients, every_option, sources, tmp_path)
     assert parsed(container.command).drain_seconds == 300
     service = find(objects, "InferenceService", "web-hub")
     assert service["metadata"]["labels"]["networking.kserve.io/visibility"] == "cluster-local"
-    for kind in ("PodDisruptionBudget", "ServiceMonitor"):
-        assert find(objects, kind)["spec"]["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+    budget = find(objects, "PodDisruptionBudget", "web-hub")["spec"]
+    assert budget["maxUnavailable"] == 1 and "minAvailable" not in budget
+    for selecting in (budget, find(objects, "ServiceMonitor")["spec"]):
+        assert selecting["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
 
 
 def test_a_fraction_can_be_given_with_set(clients, tmp_path):
@@ -129,14 +132,14 @@ def test_on_several_nodes_each_pod_starts_ray_and_the_head_serves(
     assert [container_of(pod)["resources"]["limits"][GPU] for pod in (head, *workers)] == [4] * 3
     (tmp_path / "bin").mkdir()
     printing = 'printf "%s\\n" "${0##*/}" "$@" ""'
-    for name, script in {"ray": printing, "smidgen": printing, "sleep": "kill $PPID"}.items():
+    for name, script in {"ray": printing, "smidgen": printing, "sleep": "kill -KILL $PPID"}.items():
         (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / "bin" / name).chmod(0o755)
 
     def commands(pod, root):
         container = Container(pod, objects, tmp_path / root, sources, SECRETS)
         assert (container.environment["RAY_AUTH_MODE"], container.environment["RAY_AUTH_TOKEN"]) == ("token", "r")
-        assert (container.path("/mnt/models") / "config.json").read_text() == "weights/tiny"
+        assert container.path("/mnt/models").resolve() == sources["weights"]
         env = container.environment | {"PATH": str(tmp_path / "bin")}
         done = subprocess.run(container.command, executable="/bin/sh", env=env, capture_output=True, text=True)
         [ray, *others] = [command.splitlines() for command in done.stdout.strip().split("\n\n")]
@@ -152,6 +155,8 @@ def test_on_several_nodes_each_pod_starts_ray_and_the_head_serves(
         monkeypatch.setenv(name, environment[name])
     config = served(server)["web-nodes"]
     assert (config.tensor_parallel, config.ray_address) == (12, "auto")
+    assert (tmp_path / config.model / "config.json").read_text() == "weights/tiny"
+    assert (tmp_path / config.adapters["near"] / "config.json").read_text() == "weights/adapters/near"
 
 
 HUB = {"config": {"model": "org/model"}}
@@ -179,6 +184,11 @@ SCALED = {"enabled": True, "prometheus": "http://prometheus"}
         (HUB | {"name": "web-first"}, "also named web-first"),
         ({"config": {"model": "a/b", "adapters": {"x": "a/x"}}, "adapterUris": {"x": "s3://x"}}, "x is in both"),
         ({"storageUri": "oci://model", "adapterUris": {"x": "s3://x"}}, "must be pvc://"),
+        ({"storageUri": "pvc://weights/a", "cacheClaim": "weights"}, "cacheClaim must not be"),
+        (HUB | {"adapterUris": {"x": "pvc://weights"}, "cacheClaim": "weights"}, "cacheClaim must not be"),
+        ({"config": {"model": "s3://bucket/a"}}, "s3://bucket/a goes in storageUri"),
+        ({"config": {"model": "a/b", "adapters": {"x": "pvc://x"}}}, "pvc://x goes in"),
+        (HUB | {"volumes": [{"name": "cache", "hostPath": {"path": "/x"}}]}, "has a volume named cache"),
         (HUB | {"autoscaling": {"enabled": True}}, "autoscaling.prometheus"),
         (HUB | {"autoscaling": SCALED, "replicas": 5}, "maxReplicas is below"),
         (NODES | {"storageUri": "s3://bucket"}, "pvc:// or oci://"),
@@ -201,6 +211,8 @@ def test_a_mistake_in_a_model_is_refused(clients, model, message):
         ({"model": {"a": HUB}}, "model"),
         ({"modelDefaults": {"config": {"max_contxt": 8}}}, "max_contxt"),
         ({"image": {"tag": 1.10}}, "image.tag"),
+        ({"image": {"repository": "team/smidgen:2"}}, "goes in image.tag"),
+        ({"modelDefaults": HUB}, "only an entry of `models` is served"),
         ({"runtime": {"kind": "Runtime"}}, "runtime.kind"),
         ({"monitoring": {"alerts": True}}, "needs monitoring.serviceMonitor"),
         ({"monitoring": {"serviceMonitor": True}, "tlsSecret": {"name": "tls"}}, "monitoring.tlsConfig"),
@@ -227,10 +239,40 @@ def test_an_example_serves_the_repositorys_entry_on_as_many_gpus_as_it_has_ranks
     assert gpus == (0 if name == "smollm2" else expected.tensor_parallel)
 
 
-@pytest.mark.parametrize("folder", ["", "my-model"], ids=["a model's folder", "a repository"])
-def test_a_bare_storage_uri_may_hold_a_config(clients, tmp_path, folder):
-    (tmp_path / "claim" / "my-model" / folder).mkdir(parents=True)
-    (tmp_path / "claim" / "my-model" / folder / "config.yaml").write_text("model: org/model")
+def bare_service(clients, tmp_path, monkeypatch, files, *args):
+    """The models that storage-uri.yaml serves with these `args`, from a folder of these files."""
+    for file in files:
+        (path := tmp_path / "claim" / "my-model" / file).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("model: org/model")
     [pod] = pods_of(clients, example("storage-uri"), "my-model")
     container = Container(pod, [], tmp_path / "root", {"models": tmp_path / "claim"})
-    assert served(container.command) == {"my-model": ModelConfig(model="org/model")}
+    monkeypatch.setenv("INFERENCE_SERVICE_NAME", container.environment["INFERENCE_SERVICE_NAME"])
+    return {name: config.model for name, config in served([*container.command, *args]).items()}
+
+
+def test_a_bare_storage_uri_may_be_a_checkpoint(clients, tmp_path, monkeypatch):
+    assert bare_service(clients, tmp_path, monkeypatch, ["config.json"]) == {"my-model": f"{tmp_path}/root/mnt/models"}
+
+
+@pytest.mark.parametrize(
+    ("files", "args", "names"),
+    [
+        (["config.yaml"], [], ["my-model"]),
+        (["config.yaml"], ["--model-name=chat"], ["chat"]),
+        (["my-model/config.yaml", "a/config.yaml"], [], ["my-model"]),
+        (["my-model/config.yaml", "a/config.yaml"], ["--model-name=a"], ["my-model", "a"]),
+        (["a/config.yaml", "b/config.yaml"], [], ["a", "b"]),
+        (["a/config.yaml", "b/config.yaml"], ["--model-name=b"], ["b"]),
+    ],
+)
+def test_a_bare_storage_uri_may_hold_configs(clients, tmp_path, monkeypatch, files, args, names):
+    assert bare_service(clients, tmp_path, monkeypatch, files, *args) == dict.fromkeys(names, "org/model")
+
+
+@pytest.mark.parametrize(
+    ("file", "args", "message"),
+    [("b/config.yaml", ["--model-name=z"], "unknown model 'z'"), ("my-model/cnofig.yaml", [], "has no config.yaml")],
+)
+def test_a_misspelling_does_not_serve_the_rest_of_a_repository(clients, tmp_path, monkeypatch, file, args, message):
+    with pytest.raises(ConfigError, match=message):
+        bare_service(clients, tmp_path, monkeypatch, ["a/config.yaml", file], *args)

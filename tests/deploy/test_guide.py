@@ -4,9 +4,7 @@ import re
 
 import yaml
 
-from deploy.tools import CHECKOUT, find
-
-GUIDE = (CHECKOUT / "docs" / "deployment.md").read_text()
+from deploy.tools import CHECKOUT, GUIDE, find
 
 
 def test_its_values_render(clients):

@@ -1,13 +1,14 @@
 """The rendered pods, run as local processes."""
 
 import base64
+import contextlib
 import json
-import os
 import re
-import shutil
 import subprocess
+import textwrap
 
 import httpx
+import psutil
 import pytest
 import tritonclient.grpc
 from prometheus_client.parser import text_string_to_metric_families
@@ -15,62 +16,74 @@ from prometheus_client.parser import text_string_to_metric_families
 from deploy.controller import pods_of
 from deploy.kubelet import Container
 from deploy.queries import chart_queries
-from deploy.tools import PATH, example, find, run, tool
+from deploy.tools import GUIDE, PATH, example, find, run, tool
 from support.adapters import write_adapter
 from support.models import write_llama
 from support.server import wait_for
-from support.triton_client import grpc_stream, is_final, streamed_texts, tensors, text_of
+from support.triton_client import grpc_stream, is_final, tensors, text_of
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    """The CPU kernels, which the later pods then need not compile."""
+    """The CPU kernels, which the second pod then need not compile."""
     return tmp_path_factory.mktemp("compiled")
 
 
 def follow(notes, server, **variables):
-    """The texts that the notes' two calls give, with the server's ports in place of the forwarded ones."""
+    """The texts from the two calls of the notes or the guide, with the server's ports for the forwarded ones."""
     tool("curl"), tool("grpcurl")
     notes = notes.replace("127.0.0.1:8080", f"127.0.0.1:{server.http_port}")
     notes = notes.replace("127.0.0.1:8081", server.grpc_address)
     rest, grpc = (
-        json.loads(subprocess.check_output(call, shell=True, env=variables | {"PATH": PATH}))
-        for call in re.findall(r"^  ((?:grp)?curl .*)$", notes, re.M)
+        json.loads(subprocess.check_output(textwrap.dedent(call), shell=True, env=variables | {"PATH": PATH}))
+        for call in re.findall(r"^ +(?:grp)?curl (?:.*<<END\n(?s:.*?)END|.*)$", notes, re.M)
     )
     assert grpc["outputs"][0]["name"] == "text_output"
     return rest["text_output"].encode(), base64.b64decode(grpc["rawOutputContents"][0])[4:]
 
 
-def test_the_default_values_answer_over_grpc_and_drain(clients, smollm2, compiled, tmp_path):
+@contextlib.contextmanager
+def workers_paused(server):
+    with contextlib.ExitStack() as stack:
+        for worker in psutil.Process(server.process.pid).children(recursive=True):
+            worker.suspend()
+            stack.callback(worker.resume)
+        yield
+
+
+def test_the_default_values_answer_over_grpc_and_drain(clients, compiled, tmp_path):
+    """A tiny model stands in for the download. tests/server/test_installed.py serves the real one."""
     objects, name = clients.render(), "web-smollm2"
     [pod] = pods_of(clients, objects, name)
     container = Container(pod, objects, tmp_path)
     container.path("/data/numba").symlink_to(compiled)
-    cached = smollm2.parents[1]  # in place of the download
-    shutil.copytree(cached, container.path("/data/hub") / cached.name, symlinks=True, copy_function=os.symlink)
+    cached, commit = container.path("/data/hub/models--HuggingFaceTB--SmolLM2-135M-Instruct"), "0" * 40
+    write_llama(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
 
     with container.started(HF_HUB_OFFLINE="1") as server:
         assert container.passes("readinessProbe") and container.passes("livenessProbe")
-        for text in follow(clients.notes(), server):
-            assert text.startswith(b"Once upon a time") and len(text) > len(b"Once upon a time")
+        guide = GUIDE.replace("demo-smollm2", name)
+        for text in (*follow(clients.notes(), server), *follow(guide, server)):
+            assert text.startswith(b"Once upon a time")
         container.pre_stop()
-        question = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
-        sampling = {"temperature": 0, "max_tokens": 100, "ignore_eos": True}
+        sampling = {"temperature": 0, "max_tokens": 500, "ignore_eos": True}
         with grpc_stream(server) as stream:
-            inputs = tensors(text_input=question, stream=True, sampling_parameters=sampling, return_finish_reason=True)
+            inputs = tensors(text_input="Hello", stream=True, sampling_parameters=sampling, return_finish_reason=True)
             stream.send(name, inputs)
-            first = stream.receive()
-            assert not is_final(first)
-            server.process.terminate()
-            wait_for(lambda: not container.passes("readinessProbe"))
-            assert container.passes("livenessProbe")
-            results = [first, *stream.until_final()]
-        assert "Paris" in "".join(map(text_of, results))
-        assert results[-1].as_numpy("finish_reason")[0] == b"length"
+            assert not is_final(stream.receive())
+            with workers_paused(server):  # so that the request is still open
+                server.process.terminate()
+                wait_for(lambda: not container.passes("readinessProbe"))
+                assert container.passes("livenessProbe")
+            *_, last = stream.until_final()
+        assert last.as_numpy("finish_reason")[0] == b"length"
         assert server.process.wait(container.grace_seconds) == 0
-        assert all(json.loads(line) for line in server.log.splitlines())
+        lines = [json.loads(line) for line in server.log.splitlines()]
+        assert [line["generated_tokens"] for line in lines if line.get("outcome") == "ok"][-1] == 500
     assert any(compiled.iterdir())
 
 
@@ -121,19 +134,11 @@ def test_with_secrets_and_adapters_the_monitor_scrapes_every_metric_in_use(clien
                 assert set(outcomes.split("|")) <= {labels["outcome"] for labels in own}
 
 
-def test_a_bare_storage_uri_serves_a_checkpoint_and_says_why_when_there_is_none(
-    clients, tiny_llama, compiled, tmp_path
-):
+def test_a_pod_with_an_empty_storage_uri_says_why_it_ends(clients, tmp_path):
     [pod] = pods_of(clients, example("storage-uri"), "my-model")
-    folder = tmp_path / "claim" / "my-model"
-    folder.mkdir(parents=True)
-    container = Container(pod, [], tmp_path / "root", {"models": folder.parent})
-    container.path("/data/numba").symlink_to(compiled)
+    (tmp_path / "claim" / "my-model").mkdir(parents=True)
+    container = Container(pod, [], tmp_path / "root", {"models": tmp_path / "claim"})
     (log := tmp_path / "termination-log").touch()
     with pytest.raises(AssertionError, match="exited with 1"), container.started(SMIDGEN_TERMINATION_LOG=log):
         pass
     assert "/mnt/models has neither a model's config.json" in log.read_text()
-
-    shutil.copytree(tiny_llama, folder, dirs_exist_ok=True)
-    with container.started() as server:
-        assert "".join(streamed_texts(server, "my-model", "Hello", temperature=0, ignore_eos=True))

@@ -14,8 +14,10 @@ import yaml
 CHECKOUT = Path(__file__).parents[2]
 CHART = CHECKOUT / "charts" / "smidgen"
 EXAMPLES = CHECKOUT / "charts" / "examples"
+GUIDE = (CHECKOUT / "docs" / "deployment.md").read_text()
 TOOLS = Path(sys.prefix) / "k8s"
 PATH = os.pathsep.join([str(TOOLS / "bin"), str(TOOLS / "conda" / "bin"), os.environ["PATH"]])
+THRIFTY = {"GOGC": "off", "GOMEMLIMIT": "1200MiB"}  # Go's programs otherwise spend much of their time collecting
 
 
 class Refused(Exception):
@@ -55,7 +57,7 @@ class Clients:
     """They get none of this process's variables, so they can reach no cluster but the one at `port`."""
 
     def __init__(self, folder, port, token="none"):
-        self._folder, self._env = folder, {"HOME": str(folder), "KUBECONFIG": str(folder / "kubeconfig")}
+        self._folder, self._env = folder, THRIFTY | {"HOME": str(folder), "KUBECONFIG": str(folder / "kubeconfig")}
         cluster = {"server": f"https://127.0.0.1:{port}", "insecure-skip-tls-verify": True}
         config = {
             "apiVersion": "v1",

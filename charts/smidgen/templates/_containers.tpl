@@ -94,9 +94,10 @@ volumes:
   {{- $volumes = append $volumes (dict "name" "cache-claim" "persistentVolumeClaim" (dict "claimName" .cacheClaim)) }}
   {{- $security = $security | default (dict "fsGroup" 1000 "fsGroupChangePolicy" "OnRootMismatch") }}
 {{- end }}
-{{- $pod := dict "volumes" $volumes "enableServiceLinks" false "automountServiceAccountToken" false }}
+{{- /* For the containers that KServe adds, which the restricted standard would otherwise refuse. */}}
+{{- $security = merge $security (dict "seccompProfile" (dict "type" "RuntimeDefault")) }}
+{{- $pod := dict "volumes" $volumes "securityContext" $security "enableServiceLinks" false "automountServiceAccountToken" false }}
 {{- $_ := set $pod "terminationGracePeriodSeconds" (add (include "smidgen.preStopSeconds" .) .drainSeconds 10) }}
-{{- with $security }}{{ $_ = set $pod "securityContext" . }}{{ end }}
 {{- range $key := list "nodeSelector" "tolerations" "affinity" "serviceAccountName" "runtimeClassName" "priorityClassName" }}
   {{- with get $ $key }}{{ $_ = set $pod $key . }}{{ end }}
 {{- end }}

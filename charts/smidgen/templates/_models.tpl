@@ -2,12 +2,21 @@
 {{- define "smidgen.models" -}}
 {{- $given := .Values.models | default dict }}
 {{- if and (not $given) .Values.demo }}
+  {{- if or .Values.modelDefaults.config.model .Values.modelDefaults.storageUri }}
+    {{- fail "modelDefaults names a model, but only an entry of `models` is served: set models.NAME.config.model" }}
+  {{- end }}
   {{- $given = .Files.Get "files/demo.yaml" | fromYaml }}
+{{- end }}
+{{- if regexMatch "[:@][^/]*$" .Values.image.repository }}
+  {{- fail "image.repository must end before the tag, which goes in image.tag" }}
 {{- end }}
 {{- $models := dict }}
 {{- range $key, $values := $given }}
   {{- $model := mergeOverwrite (deepCopy $.Values.modelDefaults) (deepCopy $values) }}
   {{- $_ := set $model "name" ($model.name | default (printf "%s-%s" $.Release.Name $key)) }}
+  {{- if hasKey $values "podDisruptionBudget" }}{{/* whole, since its two keys exclude each other */}}
+    {{- $_ = set $model "podDisruptionBudget" $values.podDisruptionBudget }}
+  {{- end }}
   {{- $_ = set $model "ranks" (int ($model.config.tensor_parallel | default 1)) }}
   {{- $_ = set $model "onGpu" (ne ($model.config.device | default "auto") "cpu") }}
   {{- $_ = set $model "multiNode" (gt (int $model.nodes) 1) }}
@@ -28,9 +37,21 @@
 {{- $uri := $model.storageUri | default "" }}
 {{- $downloadsAdapters := false }}
 {{- $namedTwice := "" }}
+{{- $cacheHoldsFiles := false }}
+{{- range append (values ($model.adapterUris | default dict)) $uri }}
+  {{- $cacheHoldsFiles = or $cacheHoldsFiles (hasPrefix (printf "pvc://%s/" $model.cacheClaim) (printf "%s/" .)) }}
+{{- end }}
 {{- range $name, $source := $model.adapterUris }}
   {{- $downloadsAdapters = or $downloadsAdapters (not (hasPrefix "pvc://" $source)) }}
   {{- if hasKey ($model.config.adapters | default dict) $name }}{{ $namedTwice = $name }}{{ end }}
+{{- end }}
+{{- $uriInConfig := "" }}
+{{- range append (values ($model.config.adapters | default dict)) ($model.config.model | default "") }}
+  {{- if contains "://" . }}{{ $uriInConfig = . }}{{ end }}
+{{- end }}
+{{- $takenVolume := "" }}
+{{- range $model.volumes }}
+  {{- if regexMatch "^(cache|cache-claim|claim-[0-9]+|config|shm|tls|tmp)$" .name }}{{ $takenVolume = .name }}{{ end }}
 {{- end }}
 {{- $amounts := merge dict ($model.resources.limits | default dict) ($model.resources.requests | default dict) }}
 {{- /* KServe derives a label and a host name from the name, and each may have 63 characters. */}}
@@ -41,8 +62,14 @@
   another model is also named {{ $model.name }}
 {{- else if eq (empty $uri) (empty $model.config.model) -}}
   give either config.model or storageUri
+{{- else if $uriInConfig -}}
+  config takes hub ids and folders; {{ $uriInConfig }} goes in storageUri or adapterUris
+{{- else if $takenVolume -}}
+  the chart has a volume named {{ $takenVolume }}; give yours another name
 {{- else if $namedTwice -}}
   the adapter {{ $namedTwice }} is in both config.adapters and adapterUris
+{{- else if $cacheHoldsFiles -}}
+  cacheClaim must not be the claim of storageUri or adapterUris, which is mounted read-only
 {{- else if hasKey $amounts $model.gpuResource -}}
   leave {{ $model.gpuResource }} out of resources; config.tensor_parallel sets it
 {{- else if and $downloadsAdapters (hasPrefix "oci" $uri) -}}
@@ -72,17 +99,27 @@
 Decides where the weights and adapterUris appear in the pod, and points the config there.
 
 KServe takes one storageUri or a list of storageUris. The list ignores the path of a pvc://, and has one volume at the
-common parent of all downloads. So the list is used only where adapters are downloaded, under a parent of its own, and
-a model with adapterUris has its claims mounted here.
+common parent of all downloads. So the list is used only where adapters are downloaded, under a parent of its own.
+
+Claims are mounted here: KServe's volume for one is writable, so an fsGroup would change the owner of the weights. A pod
+with two volumes of one claim may never start. So on several nodes, where KServe must mount the model's claim, it mounts
+all of it if adapters are there too.
 */}}
 {{- define "smidgen.placeFiles" -}}
 {{- $downloads := list }}
 {{- $claims := dict }}
 {{- $adapters := .config.adapters | default dict }}
+{{- $modelUri := .storageUri | default "" }}
+{{- $modelClaim := regexFind "^pvc://[^/]+" $modelUri }}
+{{- if $modelUri }}{{ $_ := set .config "model" "/mnt/models" }}{{ end }}
 {{- range $index, $name := keys (.adapterUris | default dict) | sortAlpha }}
   {{- $uri := get $.adapterUris $name }}
   {{- $path := printf "/mnt/downloads/adapter-%d" $index }}
-  {{- if hasPrefix "pvc://" $uri }}
+  {{- if and $.multiNode $modelClaim (eq $modelClaim (regexFind "^pvc://[^/]+" $uri)) }}
+    {{- $path = printf "/mnt/models%s" (trimPrefix $modelClaim $uri) }}
+    {{- $_ := set $.config "model" (printf "/mnt/models%s" (trimPrefix $modelClaim $modelUri)) }}
+    {{- $_ = set $ "storageUri" $modelClaim }}
+  {{- else if hasPrefix "pvc://" $uri }}
     {{- $path = printf "/mnt/adapters/%d" $index }}
     {{- $_ := set $claims $path $uri }}
   {{- else }}
@@ -91,16 +128,13 @@ a model with adapterUris has its claims mounted here.
   {{- $_ := set $adapters $name $path }}
   {{- $_ = set $.config "adapters" $adapters }}
 {{- end }}
-{{- if .storageUri }}
-  {{- $_ := set .config "model" "/mnt/models" }}
-  {{- if and (hasPrefix "pvc://" .storageUri) .adapterUris (not .multiNode) }}
-    {{- $_ = set $claims "/mnt/models" .storageUri }}
-    {{- $_ = unset . "storageUri" }}
-  {{- else if $downloads }}
-    {{- $downloads = prepend $downloads (dict "uri" .storageUri "mountPath" "/mnt/downloads/model") }}
-    {{- $_ = set .config "model" "/mnt/downloads/model" }}
-    {{- $_ = unset . "storageUri" }}
-  {{- end }}
+{{- if and $modelClaim (not .multiNode) }}
+  {{- $_ := set $claims "/mnt/models" $modelUri }}
+  {{- $_ = unset . "storageUri" }}
+{{- else if and $modelUri $downloads }}
+  {{- $downloads = prepend $downloads (dict "uri" $modelUri "mountPath" "/mnt/downloads/model") }}
+  {{- $_ := set .config "model" "/mnt/downloads/model" }}
+  {{- $_ = unset . "storageUri" }}
 {{- end }}
 {{- $_ := set . "storageUris" $downloads }}
 

@@ -25,9 +25,6 @@ metadata:
   annotations:
     serving.kserve.io/deploymentMode: Standard  # Knative allows only one port
     serving.kserve.io/autoscalerClass: {{ ternary "keda" "none" $scaling.enabled }}
-    {{- if and $model.multiNode (ne $model.gpuResource "nvidia.com/gpu") }}
-    serving.kserve.io/gpu-resource-types: {{ list $model.gpuResource | toJson | quote }}
-    {{- end }}
 spec:
   predictor:
     # These reach the pods, so that a new config replaces them.
@@ -104,6 +101,7 @@ metadata:
   labels: {{- include "smidgen.labels" $ | nindent 4 }}
 spec:
   {{- toYaml . | nindent 2 }}
+  unhealthyPodEvictionPolicy: AlwaysAllow  # or a pod that never loads would hold up its node's drain
   selector:
     matchLabels:
       serving.kserve.io/inferenceservice: {{ quote $name }}

@@ -80,13 +80,14 @@ spec:
     pipelineParallelSize: 1
     containers:
       - name: worker-container
-        # It tries again until the head is up, and after the head restarts. As process 1 the shell ignores SIGTERM,
+        # It tries again until the head is up, and after the head restarts. The shell sits out SIGTERM,
         # so the ranks here outlast the head's drain.
         command:
           - sh
           - -c
           - >-
-            while true; do ray start --block --disable-usage-stats --address="$HEAD_SVC.$POD_NAMESPACE.svc:6379"
+            trap : TERM; while true; do ray start --block --disable-usage-stats
+            --address="$HEAD_SVC.$POD_NAMESPACE.svc:6379"
             --num-gpus="$REQUEST_GPU_COUNT" --object-store-memory=100000000; sleep 5; done
         {{- $env | nindent 8 }}
         {{- $container | nindent 8 }}
