@@ -123,6 +123,28 @@ class Submit:
     max_tokens: int
     stop_ids: frozenset[int]  # stop_token_ids, and the model's EOS ids unless they are ignored
     adapter: AdapterUse | None = None
+    grammar: str | None = None  # which the checker has passed
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """To rank 0, before the first request with a grammar; and to the grammar checker."""
+
+    tokenizer_json: str = field(repr=False)
+    size: int  # the model's or the tokenizer's, whichever is larger
+    eos_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class CheckGrammar:
+    check_id: int
+    grammar: str
+
+
+@dataclass(frozen=True)
+class GrammarChecked:
+    check_id: int
+    complaint: str | None
 
 
 @dataclass(frozen=True)
@@ -209,8 +231,10 @@ class Outputs:
     logprobs: dict[int, float] = field(default_factory=dict)  # when sampling.logprobs is not None
     top_logprobs: dict[int, dict[int, float]] = field(default_factory=dict)  # likewise; the likeliest first
     prompt_logprobs: dict[int, list[float]] = field(default_factory=dict)  # with the first token, when asked for
+    prompt_top_logprobs: dict[int, list[dict[int, float]]] = field(default_factory=dict)  # likewise
     finished: dict[int, FinishReason] = field(default_factory=dict)  # with the last token, a stop id included
     failed: dict[int, str] = field(default_factory=dict)  # with no token: the request is over, for this cause
+    refused: dict[int, str] = field(default_factory=dict)  # likewise, by its own fault
 
 
 @dataclass(frozen=True)
@@ -233,5 +257,7 @@ class Failed:
     error: SmidgenError
 
 
-ToWorker = Load | Posted | Submit | Abort | AskStats | LoadAdapter | WeightsPiece | DropAdapter
-FromWorker = Posted | Progress | Trial | Pulse | Log | Ready | Outputs | AdapterLoaded | Stats | Failed
+ToWorker = (
+    Load | Posted | Submit | Abort | AskStats | LoadAdapter | WeightsPiece | DropAdapter | Vocabulary | CheckGrammar
+)
+FromWorker = Posted | Progress | Trial | Pulse | Log | Ready | Outputs | AdapterLoaded | Stats | GrammarChecked | Failed

@@ -62,6 +62,7 @@ class Delta:
     logprobs: list[float] = field(default_factory=list)  # of each token, if sampling.logprobs is not None
     top_logprobs: list[dict[int, float]] = field(default_factory=list)  # likewise; the likeliest first
     prompt_logprobs: list[float] = field(default_factory=list)  # on the first part, if asked for
+    prompt_top_logprobs: list[dict[int, float]] = field(default_factory=list)  # likewise, if alternatives were
 
     @classmethod
     def join(cls, parts: Iterable["Delta"]) -> Self:
@@ -72,6 +73,7 @@ class Delta:
             whole.logprobs += part.logprobs
             whole.top_logprobs += part.top_logprobs
             whole.prompt_logprobs += part.prompt_logprobs
+            whole.prompt_top_logprobs += part.prompt_top_logprobs
             whole.finish_reason = part.finish_reason or whole.finish_reason
             whole.num_prompt_tokens = part.num_prompt_tokens or whole.num_prompt_tokens
         whole.text = "".join(texts)

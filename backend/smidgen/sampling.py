@@ -7,6 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from smidgen.bounded_json import parse_json
 from smidgen.errors import InvalidRequest
+from smidgen.structured import StructuredOutputs
 from smidgen.validation import Settings
 
 MAX_LOGPROBS = 20
@@ -24,13 +25,10 @@ _UNSUPPORTED: dict[str, bool | int | None] = {
     "detokenize": True,
     "early_stopping": False,
     "extra_args": None,
-    "guided_decoding": None,
     "length_penalty": 1,
     "logits_processors": None,
     "n": 1,
     "spaces_between_special_tokens": True,
-    "structured_outputs": None,
-    "truncate_prompt_tokens": None,
     "use_beam_search": False,
 }
 
@@ -81,6 +79,7 @@ class SamplingParams(Settings):
     top_k: int = Field(default=0, ge=-1, le=2**31 - 1)  # 0 or -1: off
     top_p: float = Field(default=1.0, gt=0, le=1)
     min_p: float = Field(default=0.0, ge=0, le=1)
+    typical_p: float = Field(default=1.0, gt=0, le=1)
     repetition_penalty: float = Field(default=1.0, ge=1e-6, le=10**6)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
@@ -89,7 +88,7 @@ class SamplingParams(Settings):
     )
     seed: int | None = None
     logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)  # how many alternatives go with each token
-    prompt_logprobs: int | None = Field(default=None, ge=0, le=0)  # 0: score the prompt's own tokens
+    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)  # likewise, for the prompt's tokens
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = Field(default=(), max_length=MAX_STOPS, fail_fast=True)
     stop_token_ids: tuple[int, ...] = Field(default=(), max_length=MAX_TOKEN_IDS, fail_fast=True)
     ignore_eos: bool = False
@@ -98,6 +97,8 @@ class SamplingParams(Settings):
     cache_salt: str | None = Field(default=None, min_length=1)
     lora_name: str | None = None
     merged_adapters: MergedAdapters | None = None
+    structured_outputs: StructuredOutputs | None = None
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)  # keep the last so many; -1: as many as fit
 
     @classmethod
     def _normalize(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -106,6 +107,12 @@ class SamplingParams(Settings):
             if not _is_neutral(values.pop(key), neutral):
                 other_than = "" if neutral is None else f" other than {str(neutral).lower()}"
                 raise InvalidRequest(f"{key}{other_than} is not supported in this release")
+        forms = [values.pop(key, None) for key in ("structured_outputs", "guided_decoding")]  # vLLM has renamed it
+        if len(forms := [form for form in forms if not _is_neutral(form, None)]) > 1:
+            raise InvalidRequest("guided_decoding is another name for structured_outputs: give only one")
+        values["structured_outputs"] = next(iter(forms), None)
+        if values.get("truncate_prompt_tokens") in ("", [], {}):
+            del values["truncate_prompt_tokens"]
         if values.get("lora_name") == "":  # as clients that always send it mean none
             values["lora_name"] = None
         kept = super()._normalize(values)
@@ -134,14 +141,15 @@ class SamplingParams(Settings):
                 return parse_json(value, str(info.field_name))
         return value
 
-    @field_validator("merged_adapters", mode="before")
+    @field_validator("merged_adapters", "structured_outputs", mode="before")
     @classmethod
-    def _read_merge(cls, value: Any, info: ValidationInfo) -> Any:
+    def _read_nested(cls, value: Any, info: ValidationInfo) -> Any:
         value = cls._accept_json(value, info)
+        nested = MergedAdapters if info.field_name == "merged_adapters" else StructuredOutputs
         try:
-            return MergedAdapters(**{str(key): value[key] for key in value}) if isinstance(value, dict) else value
+            return nested(**{str(key): value[key] for key in value}) if isinstance(value, dict) else value
         except InvalidRequest as error:
-            raise InvalidRequest(f"merged_adapters: {error}") from None
+            raise InvalidRequest(f"{info.field_name}: {error}") from None
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -152,6 +160,12 @@ class SamplingParams(Settings):
             raise InvalidRequest(f"logit_bias must have at most {MAX_TOKEN_IDS} tokens, not {len(self.logit_bias)}")
         if self.lora_name and self.merged_adapters:
             raise InvalidRequest(f"merged_adapters excludes a single adapter, and {self.lora_name!r:.100} is named too")
+        if self.structured_outputs and (self.ignore_eos or self.min_tokens):
+            raise InvalidRequest(
+                "structured_outputs decides where the answer ends, so it excludes ignore_eos and min_tokens"
+            )
+        if self.truncate_prompt_tokens == 0:
+            raise InvalidRequest("truncate_prompt_tokens must be at least 1, or -1 for as many as fit, not 0")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest(f"min_tokens must be at most max_tokens ({self.max_tokens}), not {self.min_tokens}")
         return self

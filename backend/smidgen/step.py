@@ -9,6 +9,8 @@ SCRATCH_PAGE = 0  # padding tokens write here; no request is given it
 NO_ADAPTER = -1  # in place of a slot
 LAST_SAMPLED = -1  # stands for the token that the row sampled last, which the host has not seen yet
 
+Masks = dict[int, bytes]  # by place in a step's `sampled`: a bit for each token that may be drawn, the lowest first
+
 
 @dataclass(frozen=True)
 class Admission:
@@ -35,6 +37,7 @@ class Step:
     sampled: list[int] = field(default_factory=list)  # the runs that end in a new token
     scored: list[int] = field(default_factory=list)  # places in `tokens` whose successor's log-probability is wanted
     successors: list[int] = field(default_factory=list)
+    alternatives: int = 0  # how many of the likeliest successors go with each
     new_pages: list[int] = field(default_factory=list)  # triples: row, index in the row, page
     admitted: list[Admission] = field(default_factory=list)
     installed_adapters: list[tuple[int, int]] = field(default_factory=list)  # a slot, and the id of its new adapter
@@ -45,3 +48,4 @@ class StepResult:
     tokens: list[int | None]  # one for each of `sampled`; None where the logits were not numbers
     logprobs: dict[int, tuple[float, dict[int, float]]]  # by place in `tokens`: its own, and the likeliest tokens'
     scores: list[float]  # one for each of `scored`
+    top_scores: list[dict[int, float]] = field(default_factory=list)  # likewise, if the step has `alternatives`

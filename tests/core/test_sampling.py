@@ -10,6 +10,7 @@ from transformers import (
     RepetitionPenaltyLogitsProcessor,
     TopKLogitsWarper,
     TopPLogitsWarper,
+    TypicalLogitsWarper,
 )
 
 from smidgen.ops import Draws, LayerShape, Ops, Target
@@ -48,6 +49,11 @@ def core(request, tiny_llama):
         (
             {"top_k": 12, "top_p": 0.8, "min_p": 0.1},
             [TopKLogitsWarper(12), TopPLogitsWarper(0.8), MinPLogitsWarper(0.1)],
+        ),
+        ({"typical_p": 0.4}, [TypicalLogitsWarper(0.4)]),
+        (
+            {"top_k": 20, "top_p": 0.9, "min_p": 0.05, "typical_p": 0.6},
+            [TopKLogitsWarper(20), TopPLogitsWarper(0.9), MinPLogitsWarper(0.05), TypicalLogitsWarper(0.6)],
         ),
     ],
 )
@@ -99,12 +105,18 @@ def test_logprobs_come_before_temperature_and_penalties(core, tiny_llama):
         prompt_of(300),
         {"temperature": 2.0, "repetition_penalty": 2.0, "logit_bias": {7: 3.0}, "seed": 1},
     )
-    _, answer, bare = core.run(
+    _, answer, bare, one, three = core.run(
         [(prompt, {}), (prompt, settings | {"logprobs": 3, "prompt_logprobs": 0}), (prompt, {"logprobs": 0})]
+        + [(prompt, {"prompt_logprobs": count}) for count in (1, 3)]
     )
     tokens = torch.tensor([prompt + answer.tokens])
     table = LlamaForCausalLM.from_pretrained(tiny_llama)(tokens).logits[0, :-1].log_softmax(1).detach()
     close = {"abs": 1e-4 if core.ready.dtype == "float32" else 0.15}
+    assert answer.prompt_top_logprobs == []
+    for scored, count in ((one, 1), (three, 3)):
+        for likeliest, row in zip(scored.prompt_top_logprobs, table[:299], strict=True):
+            assert list(likeliest.values()) == pytest.approx(row.topk(count).values.tolist(), **close)
+            assert list(likeliest.values()) == pytest.approx(row[list(likeliest)].tolist(), **close)
     assert answer.prompt_logprobs + answer.logprobs == pytest.approx(
         table.gather(1, tokens.T[1:])[:, 0].tolist(), **close
     )

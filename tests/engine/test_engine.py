@@ -69,6 +69,19 @@ def test_a_prompt_of_long_tokens_is_not_cut(engine, monkeypatch):
     assert len(asyncio.run(engine.prepare(Request("a" * 100 * (CONTEXT - 1)))).prompt_ids) == CONTEXT - 1
 
 
+@pytest.mark.parametrize("prompt", ["xy" * 10 + "the end", "xy" * 10**6 + "the end", [*b"abcthe end"]], ids=len)
+def test_truncation_keeps_the_end(engine, prompt, monkeypatch):
+    def kept(**sampling):
+        request = Request(prompt_ids=prompt) if isinstance(prompt, list) else Request(prompt)
+        request.sampling = SamplingParams(**sampling)
+        return asyncio.run(engine.prepare(asyncio.run(engine.prepare(request)))).prompt_ids
+
+    assert kept(truncate_prompt_tokens=7) == kept(truncate_prompt_tokens=-1, max_tokens=CONTEXT - 7) == [*b"the end"]
+    if isinstance(prompt, str):
+        monkeypatch.setattr(engine.tokenizer, "_adds_bos", True)
+        assert kept(truncate_prompt_tokens=4) == [254, *b"end"]
+
+
 def test_logprobs(engine):
     whole = engine.generate("abcde", max_tokens=4, logprobs=2, prompt_logprobs=0, **GREEDY)
     assert [next(iter(top.items())) for top in whole.top_logprobs] == list(

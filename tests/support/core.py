@@ -22,6 +22,7 @@ class Answer:
     logprobs: list = field(default_factory=list)
     top_logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
+    prompt_top_logprobs: list | None = None
     ending: str | None = None
 
 
@@ -58,10 +59,10 @@ class Core:
             by_row[admission.row] = by_sampling[id(admission.sampling)]
             admit(sampler, admission)
 
-        def note_logits(sampler, logits, rows, positions):
+        def note_logits(sampler, logits, rows, positions, masks):
             for row, row_logits in zip(rows, logits.clone(), strict=True):
                 by_row[row].logits.append(row_logits)
-            return sample(sampler, logits, rows, positions)
+            return sample(sampler, logits, rows, positions, masks)
 
         def deliver(outputs):
             for request_id, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
@@ -71,6 +72,7 @@ class Core:
                 answers[request_id].top_logprobs.append(outputs.top_logprobs[request_id])
             for request_id, scores in outputs.prompt_logprobs.items():
                 answers[request_id].prompt_logprobs = scores
+                answers[request_id].prompt_top_logprobs = outputs.prompt_top_logprobs[request_id]
             for request_id, ending in (outputs.finished | outputs.failed).items():
                 answers[request_id].ending = ending
 

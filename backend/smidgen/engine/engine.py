@@ -16,20 +16,20 @@ from smidgen.engine.adapters.background import Job
 from smidgen.engine.adapters.registry import Registry, unknown_adapter
 from smidgen.engine.answer import Answer
 from smidgen.engine.download import downloading, model_folder
+from smidgen.engine.grammar_checks import GrammarChecks
 from smidgen.engine.patience import unless_stalled
+from smidgen.engine.prompts import answer_length, prompt_ids
 from smidgen.engine.streams import Stream
 from smidgen.engine.supervisor import Supervisor
 from smidgen.engine.switchboard import Switchboard
 from smidgen.engine.tokenizer import Tokenizer
-from smidgen.errors import ConfigError, InvalidRequest, NotReady, SmidgenError
-from smidgen.messages import AdapterUse, Load, Ready, Stats, Submit
+from smidgen.errors import ConfigError, NotReady, SmidgenError
+from smidgen.grammar.matchers import grammar_of
+from smidgen.messages import AdapterUse, Load, Ready, Stats, Submit, Vocabulary
 from smidgen.request import Delta, Request
 from smidgen.sampling import SamplingParams
 
 log = logging.getLogger(__name__)
-
-_INLINE_CHARACTERS = 1000  # a longer prompt is tokenized on a thread; for a shorter one the hop would cost more
-_CHARACTERS_PER_TOKEN = 16  # more than ordinary text has
 
 
 class Engine:
@@ -48,6 +48,7 @@ class Engine:
         self.retest_kernels = False  # whatever verdicts are cached
         self._switchboard = Switchboard()
         self._supervisor = Supervisor(self._switchboard)
+        self._grammar_checks = GrammarChecks(self._vocabulary)
         self.has_started = False
         self._request_ids = itertools.count()
         self._start_lock = threading.Lock()
@@ -72,6 +73,7 @@ class Engine:
         was_ready = self.ready
         self._switchboard.on_end(NotReady("the engine was closed"))
         self._supervisor.stop(at_once=not was_ready)
+        self._grammar_checks.close()
         if self._adapters:
             self._adapters.join()
 
@@ -142,19 +144,9 @@ class Engine:
     async def prepare(self, request: Request) -> Request:
         """A copy of the request with its `prompt_ids`, checked against the model."""
         self.check_ready()
-        source = request.source()
-        if not source:
-            raise InvalidRequest("the prompt is empty")
-        if isinstance(source, list):
-            ids = source
-        elif len(source) <= _INLINE_CHARACTERS:
-            ids = self.tokenizer.encode(source)
-        else:
-            ids = await asyncio.to_thread(self._encode_long, source)
-        self._max_tokens(len(ids), request.sampling)
-        self._check_ids("the prompt", ids)
-        self._check_ids("logit_bias", request.sampling.logit_bias)
-        self._check_ids("stop_token_ids", request.sampling.stop_token_ids)
+        ids = await prompt_ids(request, self.tokenizer, self.info)
+        if wanted := request.sampling.structured_outputs:
+            await self._grammar_checks.check(wanted)  # now, so that a stream is refused before it begins
         return request.tokenized(ids)
 
     async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
@@ -165,14 +157,15 @@ class Engine:
         stop_ids = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             stop_ids |= {token_id for token_id in self.tokenizer.eos_ids if 0 <= token_id < self.info.vocab_size}
-        request_id = next(self._request_ids)
+        max_tokens, request_id = answer_length(len(ids), sampling, self.info.max_context), next(self._request_ids)
+        grammar = grammar_of(sampling.structured_outputs) if sampling.structured_outputs else None
         lease = self._lease_adapter(sampling)
         release = lease.end if lease else lambda: None
         try:
             adapter = await lease.answered() if lease else None
             stream = Stream(Answer(self.tokenizer, sampling, len(ids)), on_over=release)
-            submit = Submit(request_id, ids, sampling, self._max_tokens(len(ids), sampling), stop_ids, adapter)
-            self._switchboard.submit(workers, submit, stream)
+            submit = Submit(request_id, ids, sampling, max_tokens, stop_ids, adapter, grammar)
+            self._switchboard.submit(workers, submit, stream, self._vocabulary)
             finished = False
             while not finished:
                 delta = await stream.next_delta()
@@ -209,39 +202,8 @@ class Engine:
             raise unknown_adapter(name, ())
         return self._adapters.lease(sampling)
 
-    def _encode_long(self, text: str) -> list[int]:
-        """Tokenizing takes over 100 bytes a character, so a prompt far beyond the context is refused by its start."""
-        context = self.info.max_context
-        length = max(_CHARACTERS_PER_TOKEN * context, _INLINE_CHARACTERS)
-        while len(ids := self.tokenizer.encode(text[:length])) <= 2 * context and length < len(text):
-            length *= 2
-        if length < len(text):
-            raise InvalidRequest(f"the prompt has over {2 * context} tokens, and max_context is {context}")
-        return ids
-
-    def _max_tokens(self, prompt_length: int, sampling: SamplingParams) -> int:
-        context = self.info.max_context
-        room = context - prompt_length
-        if prompt_length == 0:
-            raise InvalidRequest("the prompt is empty once it is tokenized")
-        if room < 1:
-            raise InvalidRequest(
-                f"the prompt has {prompt_length} tokens, which leaves no room for an answer: max_context is {context}"
-            )
-        for key in ("max_tokens", "min_tokens"):
-            # The default of max_tokens shrinks to fit; a number that the caller chose does not.
-            if key in sampling.model_fields_set and (wanted := getattr(sampling, key) or 0) > room:
-                raise InvalidRequest(
-                    f"{key} must be at most {room}, not {wanted}: "
-                    f"the prompt has {prompt_length} tokens and max_context is {context}"
-                )
-        return min(sampling.max_tokens or room, room)
-
-    def _check_ids(self, field: str, ids: Collection[int]) -> None:
-        size = self.info.vocab_size
-        for token_id in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token_id < size:
-                raise InvalidRequest(f"{field} has the token id {token_id}; this model's ids are 0 to {size - 1}")
+    def _vocabulary(self) -> Vocabulary:
+        return self.tokenizer.vocabulary(self.info.vocab_size)
 
     def _load(self) -> None:
         config, board = self.config, self._switchboard

@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable
 
 from smidgen.engine.answer import Answer
-from smidgen.errors import EngineError, SmidgenError
+from smidgen.errors import EngineError, InvalidRequest, SmidgenError
 from smidgen.messages import Outputs
 from smidgen.request import Delta
 
@@ -51,7 +51,7 @@ class Streams:
 
     def deliver(self, outputs: Outputs) -> None:
         """From any thread. Wakes each loop once, however many requests it has."""
-        streams = map(self._open.get, (*outputs.request_ids, *outputs.failed))
+        streams = map(self._open.get, (*outputs.request_ids, *outputs.failed, *outputs.refused))
         for loop in {stream.loop for stream in streams if stream}:
             self._call_on(loop, self._deliver_on, loop, outputs)
 
@@ -79,13 +79,15 @@ class Streams:
                 answer.delta.top_logprobs.append(outputs.top_logprobs.get(request_id, {}))
             if request_id in outputs.prompt_logprobs:
                 answer.delta.prompt_logprobs = outputs.prompt_logprobs[request_id]
+                answer.delta.prompt_top_logprobs = outputs.prompt_top_logprobs[request_id]
             answer.add(token_id, outputs.finished.get(request_id))
             if request_id in outputs.finished:
                 self._open.pop(request_id).on_over()
             elif answer.finished:  # by a stop string, which the worker knows nothing of
                 self.abort(request_id)
             stream.news.set()
-        for request_id, cause in outputs.failed.items():
-            if (stream := self._open.get(request_id)) and stream.loop is loop:
-                self._open.pop(request_id).on_over()
-                stream.fail(EngineError(cause))
+        for error_type, causes in ((EngineError, outputs.failed), (InvalidRequest, outputs.refused)):
+            for request_id, cause in causes.items():
+                if (stream := self._open.get(request_id)) and stream.loop is loop:
+                    self._open.pop(request_id).on_over()
+                    stream.fail(error_type(cause))

@@ -4,6 +4,7 @@ import collections
 import copy
 import logging
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from smidgen.engine.adapters.registry import Registry
@@ -23,6 +24,7 @@ from smidgen.messages import (
     Stats,
     Submit,
     ToWorker,
+    Vocabulary,
 )
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ class Switchboard:
         self.workers: Workers | None = None  # while they serve
         self.failure: SmidgenError | None = None
         self.lock = threading.Lock()  # nothing begins to wait for workers that have gone
+        self._has_vocabulary: Workers | None = None
         self._last_loss: SmidgenError | None = None
         self._stats_waiters: collections.deque[Future[Stats]] = collections.deque()
 
@@ -54,13 +57,16 @@ class Switchboard:
         if workers := self.workers:
             workers.send(message)
 
-    def submit(self, workers: Workers, request: Submit, stream: Stream) -> None:
+    def submit(self, workers: Workers, request: Submit, stream: Stream, vocabulary: Callable[[], Vocabulary]) -> None:
         """To the workers that it was checked against, and that hold its adapter."""
         with self.lock:
             if workers is not self.workers:
                 self.serving()
                 raise NotReady(f"the model has just restarted after a failure: {self._last_loss}")
             self.streams.add(request.request_id, stream)
+            if request.grammar and workers is not self._has_vocabulary:
+                self._has_vocabulary = workers
+                workers.send(vocabulary())
         workers.send(request)
 
     def ask_stats(self) -> Future[Stats]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from smidgen.errors import CheckpointError, InvalidRequest
+from smidgen.messages import Vocabulary
 from smidgen.model_files import read_json
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -33,12 +34,13 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
-        self._bos = [] if bos_id is None else [bos_id]
-        self._backend_adds_bos = bool(self._bos) and self._backend.encode("").ids[:1] == self._bos
+        self.bos = [] if bos_id is None else [bos_id]
+        self._backend_adds_bos = bool(self.bos) and self._backend.encode("").ids[:1] == self.bos
         stated = _stated_bos(folder)
         self._adds_bos = self._backend_adds_bos if stated is None else stated
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
+        self.vocabulary = functools.cache(self._vocabulary)
         self.token_text = functools.cache(lambda token_id: self.decode([token_id]))
 
     def encode(self, text: str) -> list[int]:
@@ -50,11 +52,17 @@ class Tokenizer:
         if self._backend_adds_bos:
             del ids[0]
         # A prompt made from a chat template already begins with BOS.
-        return self._bos + ids if self._adds_bos and ids[:1] != self._bos else ids
+        return self.bos + ids if self._adds_bos and ids[:1] != self.bos else ids
 
     def decode(self, ids: list[int]) -> str:
         """The text that `ids` add to earlier text. Decoded alone, they would lose SentencePiece's leading space."""
         return self._backend.decode(self._anchor + ids, skip_special_tokens=False)[self._anchor_length :]
+
+    def _vocabulary(self, model_size: int) -> Vocabulary:
+        """For grammars."""
+        if not (eos_ids := tuple(sorted(token_id for token_id in self.eos_ids if 0 <= token_id < model_size))):
+            raise InvalidRequest("structured output needs an EOS token to end on, and this model has none")
+        return Vocabulary(self._backend.to_str(), max(model_size, self._backend.get_vocab_size()), eos_ids)
 
 
 def _configured_eos_ids(folder: Path) -> frozenset[int]:

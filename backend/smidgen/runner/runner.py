@@ -1,5 +1,6 @@
 """`forward` and `sample` queue a step's work on the device and return at once."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -13,7 +14,7 @@ from smidgen.runner.adapters import Adapters
 from smidgen.runner.graphs import DecodeGraphs
 from smidgen.runner.sampler import Sampler
 from smidgen.runner.transfer import Download, upload
-from smidgen.step import LAST_SAMPLED, PAGE_SIZE, SCRATCH_PAGE, Step, StepResult
+from smidgen.step import LAST_SAMPLED, PAGE_SIZE, SCRATCH_PAGE, Masks, Step, StepResult
 
 SCORED_AT_ONCE = 128  # bounds the logits that prompt log-probabilities need
 
@@ -78,7 +79,7 @@ class Runner:
             tokens, batch, self.adapters.for_layers(self._slots) if self.adapters and self._slots else None
         )
 
-    def sample(self, step: Step) -> Callable[[], StepResult]:
+    def sample(self, step: Step, masks: Masks | None = None) -> Callable[[], StepResult]:
         """Follows `forward` of the same step. The function returned waits for the device.
 
         Only rank 0 samples, and its result alone has anything in it.
@@ -89,7 +90,7 @@ class Runner:
             ends = list(accumulate(step.counts))
             positions = [step.starts[run] + step.counts[run] for run in step.sampled]
             if (logits := self.logits([ends[run] - 1 for run in step.sampled])) is not None:
-                results |= self._sampler.sample(logits, rows, positions)
+                results |= self._sampler.sample(logits, rows, positions, masks)
             self.group.broadcast(self._sampler.last_tokens)
         download = Download(results)
 
@@ -99,7 +100,8 @@ class Runner:
                 likeliest = zip(host["top_tokens"][place][:count], host["top_logprobs"][place], strict=False)
                 logprobs[index] = host["logprobs"][place], dict(likeliest)
             tokens = [None if token == INVALID_TOKEN else token for token in host.get("tokens", [])]
-            return StepResult(tokens, logprobs, host.get("scores", []))
+            top_scores = map(dict, map(zip, host.get("top_successors", []), host.get("top_scores", [])))
+            return StepResult(tokens, logprobs, host.get("scores", []), list(top_scores))
 
         return wait
 
@@ -112,12 +114,17 @@ class Runner:
 
     def _score(self, step: Step) -> dict[str, torch.Tensor]:
         successors, firsts = upload(self.device, step.successors)[0], range(0, len(step.scored), SCORED_AT_ONCE)
-        scores = [
-            logits.log_softmax(1).gather(1, successors[first : first + SCORED_AT_ONCE, None].long())
-            for first in firsts
-            if (logits := self.logits(step.scored[first : first + SCORED_AT_ONCE])) is not None
-        ]
-        return {"scores": torch.cat(scores)[:, 0]} if scores else {}
+        parts = defaultdict[str, list[torch.Tensor]](list)
+        for first in firsts:
+            if (logits := self.logits(step.scored[first : first + SCORED_AT_ONCE])) is not None:
+                logits = logits.log_softmax(1)
+                parts["scores"].append(logits.gather(1, successors[first : first + SCORED_AT_ONCE, None].long())[:, 0])
+                if step.alternatives:
+                    likeliest = logits.topk(min(step.alternatives, logits.shape[1]))
+                    parts["top_scores"].append(likeliest.values)
+                    parts["top_successors"].append(likeliest.indices)
+                del logits  # before the next are computed
+        return {name: torch.cat(each) for name, each in parts.items()}
 
     def _decode(
         self, tokens: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, adapting: Adapting | None

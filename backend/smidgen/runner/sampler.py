@@ -7,8 +7,10 @@ import torch
 
 from smidgen.ops import Draws, Ops
 from smidgen.runner.adjustments import Adjustments
+from smidgen.runner.token_filters import GrammarMasks, keep_typical
 from smidgen.runner.transfer import float_bits, upload
-from smidgen.step import Admission
+from smidgen.sampling import SamplingParams
+from smidgen.step import Admission, Masks
 
 COLDEST = 1e-5  # a lower temperature is greedy
 NO_LOGPROBS = -1
@@ -23,6 +25,8 @@ class Sampler:
         self._filters = np.zeros((3, rows), np.float32)  # temperature, top-p, min-p
         self._top_k = np.zeros(rows, np.int32)
         self._keys = np.zeros((2, rows), np.uint32)
+        self._typical: dict[int, SamplingParams] = {}  # by row
+        self._masks = GrammarMasks(self._device)
         self._logprobs = np.full(rows, NO_LOGPROBS)
         self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=self._device)  # and the padding row's
 
@@ -31,11 +35,16 @@ class Sampler:
         greedy = sampling.temperature < COLDEST or sampling.top_k == 1
         self._filters[:, row] = 0 if greedy else sampling.temperature, sampling.top_p, sampling.min_p
         self._top_k[row] = min(max(sampling.top_k, 0), self._vocab_size)
+        self._typical.pop(row, None)
+        if sampling.typical_p < 1 and not greedy:  # keep_typical leaves the kernel only the temperature
+            self._typical[row], self._filters[1:, row], self._top_k[row] = sampling, (1, 0), 0
         self._keys[:, row] = np.frombuffer(hashlib.blake2b(hex(admission.seed).encode(), digest_size=8).digest(), "<u4")
         self._logprobs[row] = NO_LOGPROBS if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
         self._adjustments.admit(admission)
 
-    def sample(self, logits: torch.Tensor, rows: list[int], positions: list[int]) -> dict[str, torch.Tensor]:
+    def sample(
+        self, logits: torch.Tensor, rows: list[int], positions: list[int], masks: Masks | None = None
+    ) -> dict[str, torch.Tensor]:
         """Choose the token at each row's position. The noise depends on the seed and that position alone."""
         at = np.array(rows)
         wanted = np.flatnonzero(self._logprobs[at] != NO_LOGPROBS)
@@ -47,6 +56,12 @@ class Sampler:
         logprobs = logits[scored].log_softmax(1) if len(wanted) else None
 
         self._adjustments.apply(logits, rows, positions)
+        if masks:
+            self._masks.apply(logits, masks)
+        for place, row in enumerate(rows if self._typical else ()):
+            if each := self._typical.get(row):
+                top_k_of_row = min(max(each.top_k, 0), self._vocab_size)
+                keep_typical(logits[place], each.temperature, top_k_of_row, each.top_p, each.min_p, each.typical_p)
         results = {"tokens": self._ops.sample(logits, Draws(temperature, top_k, top_p, min_p, key_low, key_high))}
         tokens = results["tokens"].clamp(min=0)  # the next step is under way before the host sees an invalid one
         self.last_tokens[device_rows] = tokens

@@ -7,6 +7,7 @@ as soon as they are released, because the device runs steps in order.
 import math
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from itertools import islice
 
 from smidgen.messages import Outputs, Stats, Submit
 from smidgen.scheduler.adapter_slots import SlotPool
@@ -106,11 +107,18 @@ class Scheduler:
         self._awaited.append(self._fill(step, sorted(runs, key=lambda run: run[1] > 1)))
         return step
 
+    def sampled_requests(self) -> list[int]:
+        """Whose tokens the newest step samples."""
+        return [sequence.request.request_id for sequence in self._awaited[-1].sampled]
+
     def commit(self, result: StepResult) -> Outputs:
         """Settle the oldest planned step."""
         awaited, outputs = self._awaited.popleft(), Outputs()
         for sequence, score in zip(awaited.scored, result.scores, strict=True):
             sequence.scores.append(score)
+        for sequence, likeliest in zip(awaited.scored, result.top_scores, strict=False):
+            if count := sequence.request.sampling.prompt_logprobs:
+                sequence.top_scores.append(dict(islice(likeliest.items(), count)))
         for index, (sequence, token) in enumerate(zip(awaited.sampled, result.tokens, strict=True)):
             if sequence.is_over:
                 continue
@@ -118,10 +126,12 @@ class Scheduler:
             if request.sampling.prompt_logprobs is not None and len(sequence.tokens) == len(request.prompt_ids):
                 if all(map(math.isfinite, sequence.scores)):
                     outputs.prompt_logprobs[request_id] = sequence.scores
+                    outputs.prompt_top_logprobs[request_id] = sequence.top_scores
                 else:
                     token = None
             if token is None:
                 outputs.prompt_logprobs.pop(request_id, None)
+                outputs.prompt_top_logprobs.pop(request_id, None)
                 outputs.failed[request_id] = NOT_NUMBERS + (". Or the adapter is at fault" if request.adapter else "")
                 self._finish(sequence)
                 continue
@@ -231,6 +241,7 @@ class Scheduler:
             while sequence.scored < min(end, sequence.to_score):
                 step.scored.append(len(step.tokens) + sequence.scored - start)
                 step.successors.append(sequence.tokens[sequence.scored + 1])
+                step.alternatives = max(step.alternatives, sequence.request.sampling.prompt_logprobs or 0)
                 awaited.scored.append(sequence)
                 sequence.scored += 1
             step.rows.append(sequence.row)

@@ -21,6 +21,7 @@ class Sequence:
         self.to_score = 0 if request.sampling.prompt_logprobs is None else len(self.tokens) - 1
         self.scored = 0
         self.scores: list[float] = []
+        self.top_scores: list[dict[int, float]] = []
         self.is_over = False
         self.is_long = False
         self.adapter_slot = NO_ADAPTER

@@ -10,7 +10,7 @@ from queue import SimpleQueue
 
 from smidgen.channels import Board
 from smidgen.errors import SmidgenError
-from smidgen.messages import Failed, FromWorker, LoadAdapter, Log, Posted, Pulse, ToWorker, WeightsPiece
+from smidgen.messages import Failed, FromWorker, LoadAdapter, Log, Posted, Pulse, WeightsPiece
 from smidgen.whereabouts import where_is
 
 _PULSE_SECONDS = 0.25
@@ -35,7 +35,7 @@ class Tasks:
 class EngineLink:
     def __init__(self, descriptor: int) -> None:
         self._connection, self._send_lock = Connection(descriptor), threading.Lock()
-        self.inbox: SimpleQueue[ToWorker] = SimpleQueue()
+        self.inbox: SimpleQueue[object] = SimpleQueue()  # the worker's own threads put their results here too
         self.adapters_to_load: SimpleQueue[WeightsPiece | LoadAdapter] = SimpleQueue()
         self.board = Board(self.send)
         self.steps, self.serving, self.loading_adapters = 0, Tasks(), Tasks()  # for the engine's watchdog

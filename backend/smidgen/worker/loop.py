@@ -6,7 +6,8 @@ from smidgen.group import Group
 from smidgen.messages import DropAdapter, Load, Outputs
 from smidgen.runner.startup import Report, start_runner
 from smidgen.scheduler import Scheduler
-from smidgen.step import PAGE_SIZE, Step, StepResult
+from smidgen.step import PAGE_SIZE, Masks, Step, StepResult
+from smidgen.worker.grammars import Grammars
 
 
 class Loop:
@@ -27,7 +28,13 @@ class Loop:
             self.runner.decoder.spec.short_context,
             load.config.adapter_slots,
         )
+        self.grammars: Grammars | None = None
         self._await_result: Callable[[], StepResult] | None = None
+
+    def abort(self, request_id: int) -> None:
+        self.scheduler.abort(request_id)
+        if self.grammars:
+            self.grammars.forget(request_id)
 
     def drop_adapter(self, drop: DropAdapter) -> None:
         """The followers hear it from rank 0, so that it cannot overtake a Step that installs the adapter."""
@@ -48,11 +55,24 @@ class Loop:
             self.runner.forward(step)
         self._settle(deliver)
         if step:
-            self._await_result = self.runner.sample(step)
+            self._await_result = self.runner.sample(step, self._masks(deliver))
         return step is not None
+
+    def _masks(self, deliver: Callable[[Outputs], None]) -> Masks | None:
+        """They need the last step's tokens, and are made while the device runs this step's layers."""
+        if not self.grammars:
+            return None
+        masks, refused = self.grammars.masks(self.scheduler.sampled_requests())
+        for request_id in refused:
+            self.abort(request_id)
+        if refused:
+            deliver(Outputs(refused=refused))
+        return masks
 
     def _settle(self, deliver: Callable[[Outputs], None]) -> None:
         if self._await_result:
             outputs, self._await_result = self.scheduler.commit(self._await_result()), None
             if outputs.request_ids or outputs.failed:
                 deliver(outputs)
+            if self.grammars:
+                self.grammars.advance(outputs)

@@ -8,7 +8,7 @@ import torch
 
 from smidgen import host
 from smidgen.group import Group
-from smidgen.messages import Abort, AskStats, DropAdapter, Load, Progress, Ready, Submit
+from smidgen.messages import Abort, AskStats, DropAdapter, Load, Progress, Ready, Submit, Vocabulary
 from smidgen.ops.late_compiles import report_late_compiles
 from smidgen.ranks.steps import Followers, Leader
 from smidgen.runner.device import choose_device, ranks_share
@@ -18,6 +18,7 @@ from smidgen.runner.startup import start_runner
 from smidgen.step import Step
 from smidgen.worker.adapter_loader import start_loading_adapters
 from smidgen.worker.engine_link import EngineLink
+from smidgen.worker.grammars import Compiled, Grammars
 from smidgen.worker.loop import Loop
 
 log = logging.getLogger(__name__)
@@ -56,10 +57,17 @@ def _lead(engine: EngineLink, loop: Loop) -> None:
 
 def _obey(message: object, engine: EngineLink, loop: Loop) -> None:
     match message:
-        case Submit() as request:
+        case Submit(grammar=None) as request:
             loop.scheduler.submit(request)
+        case Submit() as request:
+            assert loop.grammars
+            loop.grammars.compile(request, engine.inbox.put)
+        case Compiled() as grammar if loop.grammars and loop.grammars.follow(grammar):
+            loop.scheduler.submit(grammar.request)
+        case Vocabulary() as vocabulary:
+            loop.grammars = Grammars(vocabulary)
         case Abort(request_id):
-            loop.scheduler.abort(request_id)
+            loop.abort(request_id)
         case DropAdapter() as drop:
             loop.drop_adapter(drop)
         case AskStats():

@@ -1,0 +1,88 @@
+"""Tokenizes a request's prompt, and checks the request against the model."""
+
+import asyncio
+from collections.abc import Collection
+
+from smidgen.engine.tokenizer import Tokenizer
+from smidgen.errors import InvalidRequest
+from smidgen.messages import Ready
+from smidgen.request import Request
+from smidgen.sampling import SamplingParams
+
+_INLINE_CHARACTERS = 1000  # a longer prompt is tokenized on a thread; for a shorter one the hop would cost more
+_CHARACTERS_PER_TOKEN = 16  # more than ordinary text has
+
+
+async def prompt_ids(request: Request, tokenizer: Tokenizer, info: Ready) -> list[int]:
+    source, sampling = request.source(), request.sampling
+    if not source:
+        raise InvalidRequest("the prompt is empty")
+    kept = _kept_tokens(sampling, info.max_context)
+    if isinstance(source, list):
+        ids = source
+    elif len(source) <= _INLINE_CHARACTERS:
+        ids = tokenizer.encode(source)
+    elif kept and kept < info.max_context:
+        ids = await asyncio.to_thread(_encode_end, tokenizer, source, kept)
+    else:
+        ids = await asyncio.to_thread(_encode_long, tokenizer, source, info.max_context)
+    if kept and len(ids) > kept:
+        bos = tokenizer.bos if kept > 1 and ids[:1] == tokenizer.bos else []
+        ids = bos + ids[len(bos) - kept :]
+    answer_length(len(ids), sampling, info.max_context)
+    for field, each in (
+        ("the prompt", ids),
+        ("logit_bias", sampling.logit_bias),
+        ("stop_token_ids", sampling.stop_token_ids),
+    ):
+        _check_ids(field, each, info.vocab_size)
+    return ids
+
+
+def answer_length(prompt_length: int, sampling: SamplingParams, context: int) -> int:
+    """The most tokens that the answer may have."""
+    room = context - prompt_length
+    if prompt_length == 0:
+        raise InvalidRequest("the prompt is empty once it is tokenized")
+    if room < 1:
+        raise InvalidRequest(
+            f"the prompt has {prompt_length} tokens, which leaves no room for an answer: max_context is {context}"
+        )
+    for key in ("max_tokens", "min_tokens"):
+        # The default of max_tokens shrinks to fit; a number that the caller chose does not.
+        if key in sampling.model_fields_set and (wanted := getattr(sampling, key) or 0) > room:
+            raise InvalidRequest(
+                f"{key} must be at most {room}, not {wanted}: "
+                f"the prompt has {prompt_length} tokens and max_context is {context}"
+            )
+    return min(sampling.max_tokens or room, room)
+
+
+def _kept_tokens(sampling: SamplingParams, context: int) -> int | None:
+    if sampling.truncate_prompt_tokens == -1:
+        return max(context - (sampling.max_tokens or 1), 1)
+    return sampling.truncate_prompt_tokens
+
+
+def _encode_long(tokenizer: Tokenizer, text: str, context: int) -> list[int]:
+    """Tokenizing takes over 100 bytes a character, so a prompt far beyond the context is refused by its start."""
+    length = max(_CHARACTERS_PER_TOKEN * context, _INLINE_CHARACTERS)
+    while len(ids := tokenizer.encode(text[:length])) <= 2 * context and length < len(text):
+        length *= 2
+    if length < len(text):
+        raise InvalidRequest(f"the prompt has over {2 * context} tokens, and max_context is {context}")
+    return ids
+
+
+def _encode_end(tokenizer: Tokenizer, text: str, count: int) -> list[int]:
+    """Likewise, only so much of its end that the cut cannot touch the last `count` tokens."""
+    length = max(_CHARACTERS_PER_TOKEN * count, _INLINE_CHARACTERS)
+    while len(ids := tokenizer.encode(text[-length:])) <= 2 * count + 100 and length < len(text):
+        length *= 2
+    return ids
+
+
+def _check_ids(field: str, ids: Collection[int], size: int) -> None:
+    for token_id in (min(ids, default=0), max(ids, default=0)):
+        if not 0 <= token_id < size:
+            raise InvalidRequest(f"{field} has the token id {token_id}; this model's ids are 0 to {size - 1}")

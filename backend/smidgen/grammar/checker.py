@@ -1,0 +1,84 @@
+"""`python -m smidgen.grammar.checker FD`: tries each grammar in a process that may crash or be killed.
+
+llguidance overflows its stack on a long chain of references, and can take many seconds over one mask. A grammar that
+has passed here is safe to compile in the worker.
+"""
+
+import contextlib
+import multiprocessing
+import resource
+import signal
+import sys
+import threading
+import time
+from collections import deque
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+
+from llguidance import LLTokenizer
+
+from smidgen.errors import InvalidRequest
+from smidgen.grammar.matchers import MASK_SECONDS, compiled, complaint, grammar_tokenizer
+from smidgen.messages import CheckGrammar, Failed, GrammarChecked
+
+CPU_SECONDS = 3
+_AT_ONCE = 4
+_STACK_BYTES = 1 << 20  # less than any thread of the worker has
+
+
+def _try(tokenizer: LLTokenizer, grammar: str, verdict: Connection) -> None:
+    def run() -> None:
+        matcher = compiled(tokenizer, grammar)
+        began = time.thread_time()
+        matcher.compute_bitmask()
+        is_slow = time.thread_time() - began > MASK_SECONDS / 2
+        verdict.send(complaint(matcher) or ("it takes too long to follow" if is_slow else None))
+
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+    threading.stack_size(_STACK_BYTES)
+    (thread := threading.Thread(target=run)).start()
+    thread.join()
+
+
+def _verdict(process: BaseProcess, verdict: Connection) -> str | None:
+    with verdict, contextlib.suppress(EOFError):
+        return verdict.recv()
+    process.join()
+    if process.exitcode == -signal.SIGPROF:
+        return f"it takes over {CPU_SECONDS} s to compile"
+    if process.exitcode in (-signal.SIGSEGV, -signal.SIGBUS):
+        return "its rules or references are nested too deeply"
+    return f"its compiler ended with code {process.exitcode}"
+
+
+def _serve(engine: Connection, tokenizer: LLTokenizer) -> None:
+    forks, waiting = multiprocessing.get_context("fork"), deque[CheckGrammar]()
+    running: dict[Connection, tuple[int, BaseProcess]] = {}
+    while True:
+        ready = wait([engine, *running])
+        if engine in ready:
+            waiting.append(engine.recv())
+        for verdict in [each for each in running if each in ready]:
+            check_id, process = running.pop(verdict)
+            engine.send(GrammarChecked(check_id, _verdict(process, verdict)))
+        while waiting and len(running) < _AT_ONCE:
+            check, (ours, theirs) = waiting.popleft(), forks.Pipe(duplex=False)
+            process = forks.Process(target=_try, args=(tokenizer, check.grammar, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            running[ours] = check.check_id, process
+
+
+def main() -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with Connection(int(sys.argv[1])) as engine, contextlib.suppress(EOFError, OSError):
+        try:
+            tokenizer = grammar_tokenizer(engine.recv())
+        except ValueError as error:
+            engine.send(Failed(InvalidRequest(f"structured output cannot be used with this tokenizer: {error}")))
+        else:
+            _serve(engine, tokenizer)
+
+
+if __name__ == "__main__":
+    main()

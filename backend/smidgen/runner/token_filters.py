@@ -1,0 +1,41 @@
+"""Filters that few requests have, which run in torch before the sampling kernel."""
+
+import numpy as np
+import torch
+
+from smidgen.runner.transfer import staged, upload
+from smidgen.step import Masks
+
+
+class GrammarMasks:
+    def __init__(self, device: torch.device) -> None:
+        self._bits = (1 << torch.arange(8)).to(device, torch.uint8)
+
+    def apply(self, logits: torch.Tensor, masks: Masks) -> None:
+        packed = np.frombuffer(bytearray().join(masks.values()), np.uint8).reshape(len(masks), -1)
+        allowed = staged(packed, logits.device).to(logits.device, non_blocking=True)
+        if len(masks) < len(logits):
+            everything = allowed.new_full((len(logits), allowed.shape[1]), 0xFF)
+            allowed = everything.index_copy_(0, upload(logits.device, list(masks))[0].long(), allowed)
+        banned = (allowed[:, :, None] & self._bits).logical_not().flatten(1)
+        logits.masked_fill_(banned[:, : logits.shape[1]], -torch.inf)
+
+
+def keep_typical(
+    logits: torch.Tensor, temperature: float, top_k: int, top_p: float, min_p: float, typical_p: float
+) -> None:
+    """Of one row. It comes after the other filters, as in transformers, so they are applied here too."""
+    peak = logits.max()
+    scores = (logits - peak) / temperature
+    ranked = scores.sort(descending=True).values
+    least = ranked[top_k - 1 if top_k else -1]
+    if top_p < 1:
+        shares = ranked.masked_fill(ranked < least, -torch.inf).softmax(0)
+        least = least.maximum(ranked.gather(0, (shares.cumsum(0)[:-1] < top_p).sum(0, keepdim=True))[0])
+    logprobs = scores.masked_fill((scores < least) | (scores.exp() < min_p), -torch.inf).log_softmax(0)
+    shares = logprobs.exp()
+    distance = (logprobs - (logprobs * shares).nansum()).abs()  # of each token's surprise from the entropy
+    nearest, order = distance.sort()
+    farthest = nearest.gather(0, (shares[order].cumsum(0)[:-1] < typical_p).sum(0, keepdim=True))
+    # Logits that are not numbers must stay so, or a token would be drawn from them.
+    logits.masked_fill_(((distance > farthest) | logprobs.isinf()) & peak.isfinite(), -torch.inf)
