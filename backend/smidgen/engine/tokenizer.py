@@ -19,7 +19,7 @@ _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.eos_ids = _configured_eos_ids(folder)
-        loaded = _load(folder)
+        self._loaded = loaded = _load(folder)
         try:
             bos_id, eos_id = loaded.bos_token_id, loaded.eos_token_id
         except RecursionError:  # transformers falls back on unk_token, which is no token either
@@ -57,6 +57,23 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         """The text that `ids` add to earlier text. Decoded alone, they would lose SentencePiece's leading space."""
         return self._backend.decode(self._anchor + ids, skip_special_tokens=False)[self._anchor_length :]
+
+    def chat_template(self, has_tools: bool) -> str:
+        try:
+            return self._loaded.get_chat_template(tools=[] if has_tools else None)
+        except ValueError:
+            raise InvalidRequest(
+                "this model has no chat template, so it takes only plain prompts; "
+                "to give it one, put chat_template.jinja in its folder"
+            ) from None
+
+    def render_chat(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None, **options: Any) -> str:
+        """`options` are those of transformers' apply_chat_template, and the template's own variables."""
+        template = self.chat_template(bool(tools))
+        try:
+            return self._loaded.apply_chat_template(messages, tools, chat_template=template, tokenize=False, **options)
+        except Exception as error:  # a template refuses with raise_exception(), or fails on what it did not expect
+            raise InvalidRequest(f"the model's chat template refuses these messages: {error}") from None
 
     def _vocabulary(self, model_size: int) -> Vocabulary:
         """For grammars."""

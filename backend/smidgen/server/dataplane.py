@@ -18,6 +18,8 @@ from smidgen.server.v2 import MODEL_VERSION
 
 log = logging.getLogger(__name__)
 
+_PLACEHOLDER_NAMES = ("tgi", "dummy")  # TGI's documentation and huggingface_hub send these
+
 
 class Target(NamedTuple):
     """What a model name in a call means."""
@@ -58,6 +60,18 @@ class DataPlane(sdk.DataPlane):
 
     def models_with_adapter(self, name: str) -> list[str]:
         return [model for model, predictor in self.predictors.items() if name in predictor.engine.adapter_names]
+
+    def meant_by(self, name: str | None) -> str:
+        """Other protocols' clients send no name, or a placeholder, or the hub id that the server was started with."""
+        if name and (self.has_model(name) or self.models_with_adapter(name)):
+            return name
+        models = [*self.predictors, *(self.failures.keys() - self.predictors.keys())]
+        if name and name not in _PLACEHOLDER_NAMES:
+            sources = [model for model, predictor in self.predictors.items() if predictor.config.model == name]
+            return sources[0] if len(sources) == 1 else name
+        if len(models) > 1:
+            raise InvalidRequest(f"this server has several models, so the call must name one: {', '.join(models)}")
+        return models[0]
 
     def find(self, name: str, version: str) -> Target:
         """The model of that name, or else the one with such an adapter, ready or not."""

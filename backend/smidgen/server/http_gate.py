@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 
+from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from smidgen import logs
 from smidgen.server import limits, request_ids
 from smidgen.server.access import Access
-from smidgen.server.rest import error_response
+from smidgen.server.http_endpoint import error_form_at, error_response
 from smidgen.server.status import Overloaded, TooLarge, TooSlow, Unauthenticated
 
 _PROBES = ("/v2/health/live", "/v2/health/ready")
@@ -20,7 +21,7 @@ _MOST_DISCARDED = 4 * limits.MAX_REQUEST_BYTES
 class HttpGate:
     """Names the request, checks its key, and reads its body within the limits."""
 
-    def __init__(self, app: ASGIApp, access: Access, intake: limits.Intake) -> None:
+    def __init__(self, app: Starlette, access: Access, intake: limits.Intake) -> None:
         self._app = app
         self._access = access
         self._intake = intake
@@ -45,7 +46,8 @@ class HttpGate:
             except ClientDisconnect:
                 return
             except (Unauthenticated, TooLarge, TooSlow, Overloaded) as error:
-                return await error_response(request, error)(scope, receive, send_with_id)
+                refusal = error_response(request, error, error_form_at(scope, self._app.routes))
+                return await refusal(scope, receive, send_with_id)
             unread: list[Message] = [{"type": "http.request", "body": body}]
 
             async def receive_again() -> Message:

@@ -18,6 +18,7 @@ from smidgen.server.access import Access, Tls
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.grpc_service import grpc_server
 from smidgen.server.http_connection import HttpConnection
+from smidgen.server.http_endpoint import error_response
 from smidgen.server.http_gate import HttpGate
 from smidgen.server.options import Options
 from smidgen.server.status import EXPECTED_ERRORS
@@ -86,7 +87,7 @@ def _http_server(dataplane: DataPlane, access: Access) -> uvicorn.Server:
     server.create_application()
     sdk.app.user_middleware = own_middleware  # KServe's routes each request once more, only to log its time
     for error_type in (*EXPECTED_ERRORS, Exception):  # KServe's handlers log an error's text, and send it
-        sdk.app.add_exception_handler(error_type, rest.error_response)
+        sdk.app.add_exception_handler(error_type, error_response)
     config = server.config
     config.app, config.http, config.ws = HttpGate(sdk.app, access, dataplane.intake), HttpConnection, "none"
     config.load()
