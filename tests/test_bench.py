@@ -48,6 +48,12 @@ def test_adapters_beside_the_bare_base(capsys):
     assert all(label in printed for label in ("bare base", "with adapters", "loaded but unused", "host cache"))
 
 
+@pytest.mark.slow
+def test_streams_through_each_protocol(capsys):
+    assert main(["bench", *["--shape", "tiny", "--streams", "2", "--runs", "1", "--device", "cpu", "--json"]]) == 0
+    assert list(json.loads(capsys.readouterr().out)) == ["bare engine", "gRPC", "OpenAI", "OpenAI, with a schema"]
+
+
 def test_flags_for_random_weights_are_not_ignored_on_a_checkpoint(tiny_llama, capsys):
     assert main(["bench", str(tiny_llama), "--bits", "8"]) == 1
     assert "go with --shape" in capsys.readouterr().err

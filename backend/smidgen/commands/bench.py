@@ -42,6 +42,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--transformers", action="store_true", help="time transformers at batch 1 too")
     parser.add_argument("--kernels", action="store_true", help="time only a block's matmuls, beside their peers")
     parser.add_argument("--first-rank-of", type=positive_int, metavar="N", help="time only one rank's share at batch 1")
+    parser.add_argument("--streams", type=positive_int, metavar="N", help="time only N streams, through each protocol")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     weights = parser.add_argument_group("random weights")
     weights.add_argument("--format", choices=FORMAT_NAMES, help="default: gptq")
@@ -74,6 +75,8 @@ def _refuse_unused_flags(args: argparse.Namespace, scheme: dict[str, Any]) -> No
     workloads = args.batch != BATCHES or extras
     if args.lora_rank and (args.model or args.kernels or args.first_rank_of or extras or args.adapters):
         raise ConfigError("--lora-rank goes with --shape, and with no workload but --batch")
+    if args.streams and (workloads or args.kernels or args.first_rank_of or args.lora_rank):
+        raise ConfigError("--streams goes with no other workload")
     if args.first_rank_of and (workloads or args.kernels or args.tensor_parallel):
         raise ConfigError("--first-rank-of goes with no other workload, and not with --tensor-parallel")
     if args.kernels and (
@@ -89,6 +92,7 @@ def _measure(args: argparse.Namespace, scheme: Scheme) -> tuple[dict[str, Any], 
     from smidgen.bench.random_checkpoint import write_random_checkpoint
     from smidgen.bench.rank_share import time_first_rank
     from smidgen.bench.report import measure
+    from smidgen.bench.streams import measure_streams
 
     if args.kernels:
         return {"microseconds_per_block": time_block(SHAPES[args.shape], scheme)}, tables.print_kernels
@@ -100,6 +104,8 @@ def _measure(args: argparse.Namespace, scheme: Scheme) -> tuple[dict[str, Any], 
         if args.lora_rank:
             report = measure_adapters(config, Path(folder), SHAPES[args.shape], args.lora_rank, args.batch, args.runs)
             return report, tables.print_adapters
+        if args.streams:
+            return measure_streams(config, args.streams, args.runs), tables.print_streams
         if args.first_rank_of:
             return time_first_rank(config, model_folder(config), args.first_rank_of, args.runs), tables.print_first_rank
         report = measure(config, args.batch, args.offline, args.runs, args.server_start, args.transformers)

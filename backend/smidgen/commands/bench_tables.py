@@ -30,6 +30,15 @@ def print_adapters(console: Console, report: dict[str, Any]) -> None:
     )
 
 
+def print_streams(console: Console, report: dict[str, Any]) -> None:
+    table, bare = Table("", "tokens/s", "of the bare engine", "tokens a message"), report["bare engine"]
+    for name, figures in report.items():
+        rate = figures["tokens_per_second"]
+        share = rate / bare["tokens_per_second"]
+        table.add_row(name, f"{rate:,.0f}", f"{share:.1%}", f"{figures['tokens_per_message']:.2f}")
+    console.print(table)
+
+
 def print_first_rank(console: Console, report: dict[str, Any]) -> None:
     console.print(
         f"{report['token_ms']:.2f} ms a token, without the collectives. "

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from llguidance import LLMatcher
 
+from smidgen import host
 from smidgen.grammar.matchers import MASK_SECONDS, compiled, complaint, grammar_tokenizer
 from smidgen.messages import Outputs, Submit, Vocabulary
 from smidgen.step import Masks
@@ -52,7 +53,7 @@ class Grammars:
         self._tokenizer = grammar_tokenizer(vocabulary)
         self._compilers = ThreadPoolExecutor(2, "smidgen-grammar")
         self._maskers = ThreadPoolExecutor(256, "smidgen-masks")  # it adds a thread only when none is idle
-        self._at_once = min(4, os.cpu_count() or 1)
+        self._at_once = min(8, host.core_limit() or 8, os.cpu_count() or 1)
         self._compiling: set[int] = set()
         self._following: dict[int, Compiled] = {}
 
