@@ -16,7 +16,7 @@ LOG_FORMATS = ("text", "json")
 request_id = contextvars.ContextVar("request_id", default="")  # of the request that this task serves
 request_log = logging.getLogger("smidgen.requests")  # a line for each; a record's `fields` become JSON keys
 
-_SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
+_SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "RAY_AUTH_TOKEN")
 _SHORTEST_SECRET = 8  # to blank out a shorter one would garble ordinary words
 _secrets: set[str] = set()
 
