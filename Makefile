@@ -6,6 +6,8 @@ PARALLEL = -n auto --maxprocesses 8 --dist loadscope
 PYTEST = OMP_NUM_THREADS=1 pytest $(PARALLEL)
 # The quantize extra needs an older transformers, so it has an environment of its own, laid over the main one.
 EXTRA = $(VENV)/quantize
+# The tests use TGI's and LoRAX's clients. Both pin an older huggingface-hub than they need, so they come without.
+OLD_CLIENTS = text-generation==0.7.0 lorax-client==0.6.3
 
 .PHONY: run test test-properties soak growth test-ranks test-compile test-quantize test-quantize-long test-k8s quick lint image-pins
 
@@ -59,6 +61,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Smidgen needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[dev,ray]'
+	$(VENV)/bin/python -m pip install --quiet --no-deps $(OLD_CLIENTS)
 	touch $@
 
 SITE_PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
