@@ -34,6 +34,7 @@ class Tokenizer:
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.added_ids: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.bos = [] if bos_id is None else [bos_id]
         self._backend_adds_bos = bool(self.bos) and self._backend.encode("").ids[:1] == self.bos
         stated = _stated_bos(folder)
@@ -53,6 +54,14 @@ class Tokenizer:
             del ids[0]
         # A prompt made from a chat template already begins with BOS.
         return self.bos + ids if self._adds_bos and ids[:1] != self.bos else ids
+
+    def encode_with_spans(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids as encode() gives them, and the characters that each covers. An added token covers none."""
+        encoding = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        first = int(add_special_tokens and self._backend_adds_bos)
+        ids, spans = encoding.ids[first:], encoding.offsets[first:]
+        bos = self.bos if add_special_tokens and self._adds_bos and ids[:1] != self.bos else []
+        return bos + ids, [(0, 0)] * len(bos) + spans
 
     def decode(self, ids: list[int]) -> str:
         """The text that `ids` add to earlier text. Decoded alone, they would lose SentencePiece's leading space."""
