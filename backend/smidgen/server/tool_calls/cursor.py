@@ -1,0 +1,100 @@
+"""Reads text that is still arriving. Each step is a generator, which yields when it must wait for more."""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+_T = TypeVar("_T")
+Step = Generator[None, None, _T]
+
+SPACE = " \t\r\n"
+_IN_STRING, _BETWEEN_STRINGS = re.compile(r'["\\]'), re.compile(r'["{}\[\]<]')
+
+
+class Mismatch(Exception):
+    """The text is not what was expected."""
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self.text = ""
+        self.at = 0
+        self.has_ended = False
+
+    def take(self) -> str:
+        """The text that has been passed. There is no going back to it."""
+        passed, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
+        return passed
+
+    def peek(self) -> Step[str]:
+        """The next character, or nothing at the end."""
+        while self.at >= len(self.text) and not self.has_ended:
+            yield
+        return self.text[self.at : self.at + 1]
+
+    def sees(self, word: str) -> Step[bool]:
+        while (ahead := self.text[self.at : self.at + len(word)]) != word:
+            if self.has_ended or not word.startswith(ahead):
+                return False
+            yield
+        return True
+
+    def span(self, accepts: Callable[[str], bool]) -> Step[str]:
+        start = self.at
+        while (character := (yield from self.peek())) and accepts(character):
+            self.at += 1
+        return self.text[start : self.at]
+
+    def skip_space(self) -> Step[None]:
+        yield from self.span(SPACE.__contains__)
+
+    def skip(self, word: str) -> Step[bool]:
+        """Passes any space, and `word` if it is next."""
+        yield from self.skip_space()
+        if is_next := (yield from self.sees(word)):
+            self.at += len(word)
+        return is_next
+
+    def expect(self, word: str) -> Step[None]:
+        if not (yield from self.skip(word)):
+            raise Mismatch
+
+    def string(self) -> Step[str]:
+        """A JSON string as it is written, without its quotes."""
+        yield from self.expect('"')
+        start = self.at
+        if not (yield from self._pass_string()):
+            raise Mismatch
+        return self.text[start : self.at - 1]
+
+    def pass_object(self, markers: tuple[str, ...]) -> Step[bool]:
+        """From a brace to its partner, valid JSON or not. False if the text ends first, or a marker comes."""
+        depth = 0
+        while character := (yield from self._find(_BETWEEN_STRINGS)):
+            for marker in markers:
+                if (yield from self.sees(marker)):
+                    return False
+            self.at += 1
+            if character == '"':
+                yield from self._pass_string()
+            elif (depth := depth + (character == "{") - (character == "}")) == 0:
+                return True
+        return False
+
+    def _pass_string(self) -> Step[bool]:
+        while character := (yield from self._find(_IN_STRING)):
+            self.at += 1
+            if character == '"':
+                return True
+            if (yield from self.peek()):
+                self.at += 1
+        return False
+
+    def _find(self, characters: re.Pattern[str]) -> Step[str]:
+        while not (found := characters.search(self.text, self.at)):
+            self.at = len(self.text)
+            if self.has_ended:
+                return ""
+            yield
+        self.at = found.start()
+        return found[0]

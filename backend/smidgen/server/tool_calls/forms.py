@@ -1,0 +1,59 @@
+"""The forms in which models write calls. A model's form is that in which its chat template writes an earlier call."""
+
+import re
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from smidgen.engine.tokenizer import Tokenizer
+from smidgen.errors import InvalidRequest
+
+CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
+
+
+@dataclass(frozen=True)
+class Form:
+    sample: str  # a pattern for the probe's call, as the template writes it
+    opener: str
+    closer: str = ""
+
+
+LLAMA = Form(r'<\|end_header_id\|>\s*(<\|python_tag\|>)?\{"name": ?"probe", ?"parameters": ?\{', "<|python_tag|>")
+HERMES = Form(r'<tool_call>\s*\{"name": ?"probe", ?"arguments": ?\{', "<tool_call>", "</tool_call>")
+MISTRAL_LIST = Form(r'\[TOOL_CALLS\] ?\[\{"name": ?"probe", ?"arguments": ?\{', "[TOOL_CALLS]")
+MISTRAL_ARGS = Form(r"\[TOOL_CALLS\]probe(\[CALL_ID\]\w+)?\[ARGS\]\{", "[TOOL_CALLS]")
+
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
+_TOOL = {"type": "function", "function": {"name": "probe", "description": "probe-tool", "parameters": _PARAMETERS}}
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe", "arguments": {"key": "probe-call"}}}
+_CHAT: list[dict[str, Any]] = [
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "Done", "tool_call_id": _CALL["id"], "name": "probe"},
+]
+
+
+@dataclass(frozen=True)
+class Template:
+    """What a chat template does with tools."""
+
+    shows_tools: bool
+    shows_calls: bool
+    form: Form | None
+
+
+_probed = weakref.WeakKeyDictionary[Tokenizer, dict[bool, Template]]()
+
+
+def template_of(tokenizer: Tokenizer, has_tools: bool) -> Template:
+    """A model may have a second template, for chats with tools."""
+    known = _probed.setdefault(tokenizer, {})
+    if has_tools not in known:
+        tokenizer.chat_template(has_tools)  # to have none at all is a different error
+        try:
+            text = tokenizer.render_chat(_CHAT, [_TOOL] if has_tools else None)
+        except InvalidRequest:
+            text = ""
+        forms = (form for form in (LLAMA, HERMES, MISTRAL_LIST, MISTRAL_ARGS) if re.search(form.sample, text))
+        known[has_tools] = Template("probe-tool" in text, "probe-call" in text, next(forms, None))
+    return known[has_tools]

@@ -1,0 +1,102 @@
+"""What one chat request does with tools."""
+
+import json
+import reprlib
+from typing import Any
+
+from smidgen.engine.tokenizer import Tokenizer
+from smidgen.errors import InvalidRequest
+from smidgen.sampling import SamplingParams
+from smidgen.server.tool_calls.forms import ARGS, CALL_ID, LLAMA, Form, template_of
+from smidgen.server.tool_calls.grammar import CallGrammar
+from smidgen.server.tool_calls.history import Message, for_template
+from smidgen.server.tool_calls.parser import Parser
+from smidgen.server.tool_calls.reader import HiddenMarkers, Reader
+from smidgen.server.tool_calls.tools import Tool, checked_choice, checked_tools
+from smidgen.structured import MAX_GRAMMAR_LENGTH, StructuredOutputs
+
+_LLAMA_CALL_END = "<|eom_id|>"
+
+
+class ToolUse:
+    """Takes the request's JSON values as they came. With no tools it passes everything through."""
+
+    def __init__(self, tokenizer: Tokenizer, tools: Any, tool_choice: Any, parallel_tool_calls: Any) -> None:
+        if not isinstance(parallel_tool_calls, bool | None):
+            raise InvalidRequest(f"parallel_tool_calls must be true or false, not {reprlib.repr(parallel_tool_calls)}")
+        self._tokenizer = tokenizer
+        self._tools = checked_tools(tools)
+        self._choice = checked_choice(tool_choice, self._tools)
+        self._is_parallel = parallel_tool_calls is not False
+        self._form = _form(tokenizer) if self._tools else None
+        self._skips_special_tokens = True
+        self.tools = [tool.shown for tool in self._tools.values()] or None
+
+    def messages(self, messages: list[Message]) -> list[Message]:
+        form = self._form
+        if form is None and any(message.get("tool_calls") for message in messages):
+            template = template_of(self._tokenizer, has_tools=False)
+            if not template.shows_calls:
+                hint = ", unless tools is given too" if template_of(self._tokenizer, has_tools=True).form else ""
+                raise InvalidRequest(f"this model's chat template would leave out the tool_calls in messages{hint}")
+            form = template.form
+        return for_template(messages, form)
+
+    def sampling(self, sampling: SamplingParams) -> SamplingParams:
+        if self._form is None:
+            return sampling
+        self._skips_special_tokens = sampling.skip_special_tokens
+        end = self._tokenizer.added_ids.get(_LLAMA_CALL_END)
+        if self._form is LLAMA and end is not None and end not in self._tokenizer.eos_ids:
+            sampling = sampling.replace(stop_token_ids=(*sampling.stop_token_ids, end))
+        if (grammar := self._grammar(self._form, sampling.structured_outputs)) is None:
+            return sampling
+        if sampling.ignore_eos or sampling.min_tokens:
+            raise InvalidRequest(
+                "tool_choice, strict and parallel_tool_calls are enforced by a grammar, "
+                "which excludes ignore_eos and min_tokens"
+            )
+        if len(grammar) > MAX_GRAMMAR_LENGTH:
+            raise InvalidRequest(f"tools makes a grammar of over {MAX_GRAMMAR_LENGTH} characters")
+        return sampling.replace(structured_outputs={"grammar": grammar})
+
+    def reader(self) -> Reader:
+        """For one choice; call `sampling` first."""
+        if self._form is None or self._choice == "none":
+            return Reader()
+        tokenizer, markers = self._tokenizer, (self._form.opener, self._form.closer, CALL_ID, ARGS)
+        ids = {tokenizer.added_ids[marker]: marker for marker in markers if marker in tokenizer.added_ids}
+        hidden = {token_id: ids[token_id] for token_id in ids.keys() & tokenizer.special_ids}
+        is_hidden = hidden and self._skips_special_tokens
+        return Reader(Parser(self._form, self._tools), HiddenMarkers(tokenizer, hidden) if is_hidden else None)
+
+    def _grammar(self, form: Form, content: StructuredOutputs | None) -> str | None:
+        """`content` is the form that the request asks of an answer that is not a call."""
+        if isinstance(self._choice, Tool):
+            return CallGrammar(self._tokenizer, form, [self._choice], is_parallel=False).only_calls()
+        grammar = CallGrammar(self._tokenizer, form, self._tools.values(), self._is_parallel)
+        if self._choice == "required":
+            return grammar.only_calls()
+        if self._choice == "none":
+            return None if content else grammar.only_text()
+        if content is None:
+            is_free = self._is_parallel and not any(tool.is_strict for tool in self._tools.values())
+            return None if is_free else grammar.text_or_calls()
+        if content.json_schema is None and not content.json_object:
+            raise InvalidRequest("with tool_choice auto, structured output must be JSON: not regex, choice or grammar")
+        return grammar.json_or_calls(json.loads(content.json_schema or '{"type": "object"}'))
+
+
+def _form(tokenizer: Tokenizer) -> Form:
+    template = template_of(tokenizer, has_tools=True)
+    if not template.shows_tools:
+        raise InvalidRequest(
+            "tools cannot be used: this model's chat template has no place for them. "
+            "To give it one that has, put chat_template.jinja in its folder"
+        )
+    if template.form is None:
+        raise InvalidRequest(
+            "tools cannot be used: this model's chat template writes calls in none of the forms that are supported, "
+            "which are those of Llama 3, Qwen or Hermes, and Mistral"
+        )
+    return template.form
