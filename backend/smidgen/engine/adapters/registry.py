@@ -24,6 +24,10 @@ log = logging.getLogger(__name__)
 Find = Callable[[], Folder]
 
 
+class AdapterRefused(InvalidRequest):
+    """The adapter that a request names is not found, or cannot be loaded."""
+
+
 @dataclass(frozen=True)
 class _Named:
     snapshot: Snapshot
@@ -146,7 +150,7 @@ class Registry:
                         raise
                     return await asyncio.Future[AdapterUse]()  # until the job is ended
             except CheckpointError as error:
-                raise InvalidRequest(str(error)) from None
+                raise AdapterRefused(str(error)) from None
 
     async def _hold(self, name: str) -> Snapshot:
         if snapshot := self._current(name):
@@ -210,10 +214,10 @@ class Registry:
         return self._locks.setdefault(name, asyncio.Lock())
 
 
-def unknown_adapter(name: str, known: Collection[str]) -> InvalidRequest:
+def unknown_adapter(name: str, known: Collection[str]) -> AdapterRefused:
     if not known:
-        return InvalidRequest(f"unknown adapter {name[:100]!r}; this model has none")
-    return InvalidRequest(unknown_name("adapter", name, known))
+        return AdapterRefused(f"unknown adapter {name[:100]!r}; this model has none")
+    return AdapterRefused(unknown_name("adapter", name, known))
 
 
 def _cost(snapshot: Snapshot) -> int:
