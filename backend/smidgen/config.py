@@ -18,6 +18,7 @@ LoadTimeScheme = Literal["int8", "int4", "nf4"]
 Text = Annotated[str, Field(min_length=1)]
 
 MAX_ADAPTER_NAME = 255
+MAX_STEP_TOKENS = 32768
 
 
 class ModelConfig(Settings):
@@ -35,6 +36,7 @@ class ModelConfig(Settings):
         default=None, min_length=1, description="run the ranks on this Ray cluster: auto, or its head's HOST:PORT"
     )
     adapters: dict[str, Text] = Field(default={}, description="LoRA adapters, as name: folder or hub id[@revision]")
+    default_adapter: Text | None = Field(default=None, description="the one of `adapters` for requests that name none")
     adapter_sources: tuple[Text, ...] = Field(
         default=(), description="folders and hub owners from which a request may load an adapter"
     )
@@ -52,6 +54,7 @@ class ModelConfig(Settings):
         ge=2,
         description="the most tokens in a prompt and its answer; default: the model's, if memory allows",
     )
+    max_prompt_tokens: int | None = Field(default=None, ge=1, description="the most tokens in a prompt")
     memory_fraction: float | None = Field(
         default=None,
         gt=0,
@@ -64,13 +67,16 @@ class ModelConfig(Settings):
         default=None, ge=1, le=4096, description="the most requests that run at once; default: by device"
     )
     max_step_tokens: int | None = Field(
-        default=None, ge=1, le=32768, description="the most tokens in one step; default: by device"
+        default=None, ge=1, le=MAX_STEP_TOKENS, description="the most tokens in one step; default: by device"
     )
     fp8_arithmetic: bool = Field(
         default=True, description="round activations to FP8 where an FP8 model asks for it and the GPU can"
     )
     prefix_cache: bool = Field(default=True, description="reuse the KV cache between prompts that begin alike")
     max_queue: int = Field(default=4096, ge=0, description="how many requests may wait beyond max_batch_size")
+    max_concurrent_requests: int | None = Field(
+        default=None, ge=1, description="the most requests that run and wait, together"
+    )
     strict_kernels: bool = Field(default=False, description="fail, where a slower kernel would take over")
     disable_kernels: tuple[str, ...] = Field(
         default=(), description="kernels not to use: a kind, an operation, KIND.OPERATION, or all"
@@ -85,7 +91,7 @@ class ModelConfig(Settings):
     @classmethod
     def _accept_any_spelling(cls, value: Any, info: ValidationInfo) -> Any:
         """Of a choice, a boolean or a number. Names and paths keep their case."""
-        if not isinstance(value, str) or info.field_name in ("model", "adapter_sources"):
+        if not isinstance(value, str) or info.field_name in ("model", "adapter_sources", "default_adapter"):
             return value
         kind = cls.model_fields[str(info.field_name)].annotation
         return spelt_as(value.strip(), get_args(kind) if get_origin(kind) is Literal else ())
@@ -113,7 +119,7 @@ class ModelConfig(Settings):
     @classmethod
     def _check_adapter_names(cls, value: dict[str, str]) -> dict[str, str]:
         for name in value:
-            check_adapter_name(name)
+            check_adapter_name(name, slash=True)  # TGI's and LoRAX's clients call an adapter by its hub id
         return value
 
     @field_validator("adapter_sources", mode="before")
@@ -167,12 +173,18 @@ class ModelConfig(Settings):
         return cls(**values | overrides)
 
 
-def check_adapter_name(name: str) -> None:
-    """It must do as a model's name, in a URL."""
-    if not (isinstance(name, str) and 0 < len(name) <= MAX_ADAPTER_NAME and name.isprintable() and "/" not in name):
-        raise ConfigError(
-            f"an adapter's name must be 1 to {MAX_ADAPTER_NAME} printable characters with no slash, not {name!r:.100}"
-        )
+class VersionedConfig(ModelConfig):
+    """Of a model from a Triton repository. The version is its folder's number, so it is no key and no flag."""
+
+    version: int = Field(ge=1)
+
+
+def check_adapter_name(name: str, slash: bool = False) -> None:
+    """Without a slash, it does as a model's name in a URL."""
+    is_text = isinstance(name, str) and 0 < len(name) <= MAX_ADAPTER_NAME and name.isprintable()
+    if not (is_text and (slash or "/" not in name)):
+        allowed = f"1 to {MAX_ADAPTER_NAME} printable characters{'' if slash else ' with no slash'}"
+        raise ConfigError(f"an adapter's name must be {allowed}, not {name!r:.100}")
 
 
 def is_hub_owner(source: str) -> bool:

@@ -127,8 +127,8 @@ def test_two_slots_eight_clients_and_thirty_aborts(engine, dense):
 def test_a_wrong_adapter_fails_the_start(root):
     with pytest.raises(CheckpointError, match="adapter 'sql' cannot be loaded: there is no folder"):
         Engine(root / "model", adapters={"sql": root / "absent"}).start()
-    with pytest.raises(ConfigError, match="no slash"):
-        Engine(root / "model", adapters={"a/b": root / "private/s1"})
+    with pytest.raises(ConfigError, match="printable characters"):
+        Engine(root / "model", adapters={"a\nb": root / "private/s1"})
     engine = Engine(root / "model", adapters={"sql": root / "source/bad"}, **SMALL)
     with pytest.raises(CheckpointError, match=f"sql.*{STRAY}"):
         engine.start()

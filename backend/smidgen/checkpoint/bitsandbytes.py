@@ -28,6 +28,13 @@ class QuantState(BaseModel):
 class BitsAndBytesReader(FormatReader):
     name = "bitsandbytes"
 
+    @property
+    def names(self) -> list[str]:
+        """Also the scheme that it already has, since TGI's --quantize means either."""
+        marks = {"nf4": STATES[0], "int8": "SCB"}
+        held = [scheme for scheme, mark in marks.items() if any(n.endswith(f".{mark}") for n in self.tensors.names)]
+        return [self.name, *held]
+
     def holds(self, module: str) -> bool:
         has_part = any(f"{module}.{part}" in self.tensors for part in ("SCB", "weight.absmax", *STATES))
         return has_part or self.tensors.is_stored_as(f"{module}.weight", "I8", "U8")

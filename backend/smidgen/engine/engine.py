@@ -144,7 +144,7 @@ class Engine:
     async def prepare(self, request: Request) -> Request:
         """A copy of the request with its `prompt_ids`, checked against the model."""
         self.check_ready()
-        ids = await prompt_ids(request, self.tokenizer, self.info)
+        ids = await prompt_ids(request, self.tokenizer, self.info, self.config.max_prompt_tokens)
         if wanted := request.sampling.structured_outputs:
             await self._grammar_checks.check(wanted)  # now, so that a stream is refused before it begins
         return request.tokenized(ids)
@@ -197,7 +197,9 @@ class Engine:
     def _lease_adapter(self, sampling: SamplingParams) -> Job[AdapterUse] | None:
         name = sampling.merged_adapters.ids[0] if sampling.merged_adapters else sampling.lora_name
         if name is None:
-            return None
+            if (name := self.config.default_adapter) is None:
+                return None
+            sampling = sampling.replace(lora_name=name)
         if self._adapters is None:
             raise unknown_adapter(name, ())
         return self._adapters.lease(sampling)
@@ -207,6 +209,8 @@ class Engine:
 
     def _load(self) -> None:
         config, board = self.config, self._switchboard
+        if config.default_adapter and config.default_adapter not in config.adapters:
+            raise ConfigError(f"default_adapter is {config.default_adapter!r}, which is not a name in adapters")
         with board.lock:
             if config.uses_adapters and self.failure is None:
                 board.adapters = Registry(config, board.send)

@@ -13,11 +13,11 @@ _INLINE_CHARACTERS = 1000  # a longer prompt is tokenized on a thread; for a sho
 _CHARACTERS_PER_TOKEN = 16  # more than ordinary text has
 
 
-async def prompt_ids(request: Request, tokenizer: Tokenizer, info: Ready) -> list[int]:
+async def prompt_ids(request: Request, tokenizer: Tokenizer, info: Ready, most: int | None) -> list[int]:
     source, sampling = request.source(), request.sampling
     if not source:
         raise InvalidRequest("the prompt is empty")
-    kept = _kept_tokens(sampling, info.max_context)
+    kept = _kept_tokens(sampling, info.max_context, most)
     if isinstance(source, list):
         ids = source
     elif len(source) <= _INLINE_CHARACTERS:
@@ -29,6 +29,8 @@ async def prompt_ids(request: Request, tokenizer: Tokenizer, info: Ready) -> lis
     if kept and len(ids) > kept:
         bos = tokenizer.bos if kept > 1 and ids[:1] == tokenizer.bos else []
         ids = bos + ids[len(bos) - kept :]
+    if most and len(ids) > most:
+        raise InvalidRequest(f"the prompt has {len(ids)} tokens, and max_prompt_tokens is {most}")
     answer_length(len(ids), sampling, info.max_context)
     for field, each in (
         ("the prompt", ids),
@@ -58,9 +60,9 @@ def answer_length(prompt_length: int, sampling: SamplingParams, context: int) ->
     return min(sampling.max_tokens or room, room)
 
 
-def _kept_tokens(sampling: SamplingParams, context: int) -> int | None:
+def _kept_tokens(sampling: SamplingParams, context: int, most: int | None) -> int | None:
     if sampling.truncate_prompt_tokens == -1:
-        return max(context - (sampling.max_tokens or 1), 1)
+        return min(max(context - (sampling.max_tokens or 1), 1), most or context)
     return sampling.truncate_prompt_tokens
 
 

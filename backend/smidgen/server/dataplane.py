@@ -6,6 +6,7 @@ from contextlib import aclosing, asynccontextmanager, contextmanager
 from importlib import metadata
 from typing import Any, NamedTuple
 
+from smidgen.config import VersionedConfig
 from smidgen.errors import ConfigError, InvalidRequest, NotReady, SmidgenError
 from smidgen.messages import Ready
 from smidgen.request import Delta, Request
@@ -14,11 +15,11 @@ from smidgen.server.limits import Intake
 from smidgen.server.predictor import Headers, Predictor
 from smidgen.server.status import NotFound, Overloaded, log_unexpected
 from smidgen.server.traffic import Record, Traffic
-from smidgen.server.v2 import MODEL_VERSION
 
 log = logging.getLogger(__name__)
 
 _PLACEHOLDER_NAMES = ("tgi", "dummy")  # TGI's documentation and huggingface_hub send these
+_EXTENSIONS = ["binary_tensor_data", "generate", "model_configuration", "model_repository", "parameters"]
 
 
 class Target(NamedTuple):
@@ -30,6 +31,11 @@ class Target(NamedTuple):
     @property
     def name(self) -> str:
         return self.adapter or self.predictor.name
+
+    @property
+    def version(self) -> str:
+        config = self.predictor.config
+        return str(config.version) if isinstance(config, VersionedConfig) else "1"
 
 
 class DataPlane(sdk.DataPlane):
@@ -58,6 +64,10 @@ class DataPlane(sdk.DataPlane):
     def has_model(self, name: str) -> bool:
         return name in self.predictors or name in self.failures
 
+    def version_of(self, model: str) -> str:
+        """Empty if the model's config could not be read."""
+        return Target(self.predictors[model]).version if model in self.predictors else ""
+
     def models_with_adapter(self, name: str) -> list[str]:
         return [model for model, predictor in self.predictors.items() if name in predictor.engine.adapter_names]
 
@@ -82,8 +92,8 @@ class DataPlane(sdk.DataPlane):
         if len(models) > 1:
             raise InvalidRequest(f"{name} is an adapter of {' and of '.join(models)}: call one of them, with lora_name")
         [model] = models
-        if version not in ("", MODEL_VERSION):
-            raise NotFound(f"{name} has no version {version!r:.100}; its only one is {MODEL_VERSION}")
+        if version and (served := self.version_of(model)) not in ("", version):
+            raise NotFound(f"{name} has no version {version!r:.100}; its only one is {served}")
         if model in self.failures:
             raise NotReady(f"{model} cannot be served: {self.failures[model]}")
         return Target(self.predictors[model], None if name == model else name)
@@ -139,6 +149,8 @@ class DataPlane(sdk.DataPlane):
             raise Overloaded(
                 f"the queue of {predictor.name} is full (max_batch_size {batch}, max_queue {queue}); try again later"
             )
+        if (most := predictor.config.max_concurrent_requests) and traffic.open_requests >= most:
+            raise Overloaded(f"{predictor.name} is at its max_concurrent_requests, {most}; try again later")
         traffic.open_requests += 1
         try:
             yield
@@ -171,13 +183,13 @@ class DataPlane(sdk.DataPlane):
             return None
 
     def metadata(self) -> dict[str, Any]:
-        return {"name": "smidgen", "version": metadata.version("smidgen"), "extensions": ["generate"]}
+        return {"name": "smidgen", "version": metadata.version("smidgen"), "extensions": _EXTENSIONS}
 
     async def model_metadata(self, model_name: str, version: str = "") -> dict[str, Any]:
         predictor = self.find(model_name, version).predictor
         return {
             "name": model_name,
-            "versions": [MODEL_VERSION],
+            "versions": [self.version_of(predictor.name)],
             "platform": "smidgen",
             "inputs": predictor.get_input_types(),
             "outputs": predictor.get_output_types(),

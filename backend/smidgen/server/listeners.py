@@ -13,7 +13,7 @@ import grpc
 import uvicorn
 
 from smidgen.errors import ConfigError
-from smidgen.server import metrics, rest, sdk
+from smidgen.server import metrics, openai, rest, sdk
 from smidgen.server.access import Access, Tls
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.grpc_service import grpc_server
@@ -77,7 +77,11 @@ class _HttpServer(uvicorn.Server):
 
 
 def _http_server(dataplane: DataPlane, access: Access) -> uvicorn.Server:
-    sdk.app.router.routes[:0] = [*rest.routes(dataplane), metrics.route(dataplane)]  # the first match wins
+    sdk.app.router.routes[:0] = [
+        *rest.routes(dataplane),
+        metrics.route(dataplane),
+        *openai.routes(dataplane),
+    ]  # the first match wins
     repository = sdk.ModelRepositoryExtension(dataplane.model_registry)
     server = sdk.RESTServer("kserve.model_server:app", dataplane, repository, http_port=0, grace_period=_CLOSE_SECONDS)
     logging.getLogger("kserve").setLevel(logging.WARNING)  # or it logs every call
@@ -105,6 +109,8 @@ def _bind(host: str, port: int, protocol: str) -> socket.socket:
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None) or 0
         cause = os.strerror(code) if code > 0 else error
+        if isinstance(error, PermissionError) and port < 1024:
+            cause = f"{cause}; choose a port from 1024 up, or set the sysctl net.ipv4.ip_unprivileged_port_start=0"
         raise ConfigError(f"cannot listen for {protocol} on {host}:{port}: {cause}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it; tokens must not wait
     return listener
