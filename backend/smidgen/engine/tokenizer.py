@@ -14,6 +14,11 @@ from smidgen.messages import Vocabulary
 from smidgen.model_files import read_json
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# A byte-level vocabulary spells a visible byte as its Latin-1 letter, and the others as the letters from 256 on.
+_VISIBLE_BYTES = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
+    chr(code): byte for code, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)), 256)
+}
 
 
 class Tokenizer:
@@ -66,6 +71,16 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         """The text that `ids` add to earlier text. Decoded alone, they would lose SentencePiece's leading space."""
         return self._backend.decode(self._anchor + ids, skip_special_tokens=False)[self._anchor_length :]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds to a text's UTF-8, which may be only a part of a character."""
+        if "\ufffd" in (text := self.token_text(token_id)):
+            spelt = self._backend.id_to_token(token_id)
+            if single := re.fullmatch("<0x([0-9A-Fa-f]{2})>", spelt):  # SentencePiece's fallback
+                return bytes.fromhex(single[1])
+            if _BYTE_OF_LETTER.keys() >= set(spelt):
+                return bytes(map(_BYTE_OF_LETTER.__getitem__, spelt))
+        return text.encode()
 
     def chat_template(self, has_tools: bool) -> str:
         try:

@@ -1,0 +1,66 @@
+"""OpenAI's messages, as chat templates expect them."""
+
+import re
+import reprlib
+from typing import Any
+
+from smidgen.errors import InvalidRequest
+from smidgen.server.http_endpoint import Json
+from smidgen.server.v2 import merge_settings
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_PARTS = ("text", "refusal")  # each has its text under its type's name
+# transformers takes these in the same place as a template's variables, and they are not the caller's to set.
+_NOT_VARIABLES = {
+    "chat_template", "conversation", "conversations", "max_length", "messages", "padding",
+    "return_assistant_tokens_mask", "return_dict", "return_tensors", "sanitize_control_tokens", "self", "tokenize",
+    "tokenizer_kwargs", "tools", "truncation",
+}  # fmt: skip
+
+
+def for_template(messages: list[Json], template: str) -> list[Json]:
+    own_roles = set(re.findall(r"""role\W{0,2} *[=!]= *['"](\w+)['"]""", template))
+    return [_message(message, f"messages.{place}", own_roles) for place, message in enumerate(messages)]
+
+
+def template_options(variables: Json, add_generation_prompt: bool | None, continue_final_message: bool | None) -> Json:
+    """The last two may also be among the variables, as vLLM allows."""
+    if reserved := sorted(_NOT_VARIABLES & variables.keys()):
+        raise InvalidRequest(f"chat_template_kwargs.{reserved[0]} is not supported: it is no variable of a template")
+    given = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+    options = merge_settings(variables, {key: value for key, value in given.items() if value is not None})
+    continues = options.get("continue_final_message", False)
+    if options.setdefault("add_generation_prompt", not continues) and continues:
+        raise InvalidRequest("add_generation_prompt must be false with continue_final_message")
+    return options
+
+
+def _message(given: Json, where: str, own_roles: set[str]) -> Json:
+    # Some templates ask only whether a key is there.
+    message = {key: value for key, value in given.items() if value is not None and value != []}
+    for key in message.keys() & {"audio", "function_call"}:
+        raise InvalidRequest(f"{where}.{key} is not supported")
+    role = message.get("role")
+    if not isinstance(role, str) or (role not in _ROLES and role not in own_roles):  # a template may drop it in silence
+        raise InvalidRequest(f"{where}.role must be one of {', '.join(_ROLES)}, not {reprlib.repr(role)}")
+    if role == "developer" and role not in own_roles:
+        message["role"] = "system"
+    content = message.get("content", message.get("refusal", "") if role == "assistant" else None)
+    return message | {"content": _text(content, f"{where}.content")}
+
+
+def _text(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise InvalidRequest(f"{where} must be a string or a list of text parts, not {reprlib.repr(content)}")
+    return "\n".join(_part_text(part, f"{where}.{place}") for place, part in enumerate(content))
+
+
+def _part_text(part: Any, where: str) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind not in _TEXT_PARTS:
+        raise InvalidRequest(f"{where}.type must be text, not {reprlib.repr(kind)}: models are served for text only")
+    if not isinstance(text := part.get(kind), str):
+        raise InvalidRequest(f"{where}.{kind} must be a string, not {reprlib.repr(text)}")
+    return text
