@@ -6,16 +6,18 @@ PARALLEL = -n auto --maxprocesses 8 --dist loadscope
 PYTEST = OMP_NUM_THREADS=1 pytest $(PARALLEL)
 # The quantize extra needs an older transformers, so it has an environment of its own, laid over the main one.
 EXTRA = $(VENV)/quantize
+# So do lm-eval and guidellm, which are large.
+EVALUATION = $(VENV)/evaluation
 # The tests use TGI's and LoRAX's clients. Both pin an older huggingface-hub than they need, so they come without.
 OLD_CLIENTS = text-generation==0.7.0 lorax-client==0.6.3
 
-.PHONY: run test test-properties soak growth test-ranks test-compile test-quantize test-quantize-long test-k8s quick lint image-pins
+.PHONY: run test test-properties soak growth test-ranks test-compile test-quantize test-quantize-long test-evaluation test-k8s quick lint image-pins
 
 run: $(VENV)/.installed
 	examples/run.sh
 
 test: $(VENV)/.installed
-	$(PYTEST) --ignore tests/quantize --ignore tests/deploy
+	$(PYTEST) --ignore tests/quantize --ignore tests/deploy --ignore tests/evaluation
 	$(MAKE) --no-print-directory test-k8s test-quantize
 
 test-compile: $(VENV)/.installed
@@ -38,6 +40,9 @@ test-quantize: $(EXTRA)/.installed
 
 test-quantize-long: $(EXTRA)/.installed
 	SMIDGEN_TEST_LONG=1 $(EXTRA)/bin/python -m pytest -s tests/quantize/test_families.py tests/quantize/test_smollm2.py
+
+test-evaluation: $(EVALUATION)/.installed
+	$(EVALUATION)/bin/python -m pytest -s tests/evaluation
 
 test-k8s: $(VENV)/.installed
 	tests/deploy/install_tools.sh $(VENV)/k8s
@@ -66,8 +71,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 SITE_PACKAGES = -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
-$(EXTRA)/.installed: $(VENV)/.installed
-	$(VENV)/bin/python -m venv --clear --without-pip $(EXTRA)
-	$(VENV)/bin/python $(SITE_PACKAGES) > "$$($(EXTRA)/bin/python $(SITE_PACKAGES))/main-environment.pth"
-	$(EXTRA)/bin/python -m pip install --quiet --no-compile -c constraints.txt -e '.[quantize]'
+# Each is named after its extra.
+$(EXTRA)/.installed $(EVALUATION)/.installed: $(VENV)/.installed
+	$(VENV)/bin/python -m venv --clear --without-pip $(@D)
+	$(VENV)/bin/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/main-environment.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile -c constraints.txt -e '.[$(notdir $(@D))]'
 	touch $@
