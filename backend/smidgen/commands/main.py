@@ -2,11 +2,13 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 
 from smidgen.commands import bench, check, plan, quantize, serve
+from smidgen.commands.launcher.translate import translate
 from smidgen.errors import SmidgenError
 from smidgen.logs import show_logs, without_secrets
 from smidgen.termination import write_termination_log
@@ -18,10 +20,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (serve, plan, check, quantize, bench):
         command.add_parser(subparsers)
-    args = parser.parse_args(argv)
-    log_format = getattr(args, "log_format", "text")
-    show_logs(log_format)
+    log_format = "text"
     try:
+        start = translate(sys.argv[1:] if argv is None else argv, os.environ)
+        args = parser.parse_args(start.arguments)
+        log_format = getattr(args, "log_format", "text")
+        show_logs(log_format)
+        start.prepare()
         return args.run(args)
     except SmidgenError as error:
         message = without_secrets(str(error))

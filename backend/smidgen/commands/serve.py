@@ -12,7 +12,7 @@ from smidgen.config import ModelConfig
 from smidgen.errors import ConfigError
 from smidgen.logs import LOG_FORMATS
 from smidgen.server.access import KEY_VARIABLE, Access
-from smidgen.server.options import DRAIN_SECONDS, Options
+from smidgen.server.options import DRAIN_SECONDS, GRPC_PORT, HTTP_PORT, Options
 from smidgen.server.repository import read_models
 from smidgen.server.worker_spec import worker_spec_keys
 
@@ -20,10 +20,30 @@ if TYPE_CHECKING:
     from smidgen.server.predictor import Predictor
 
 
+_SUMMARY = "serve models over KServe's V2 protocol, on gRPC and REST"
+_PARSER_OPTIONS: dict[str, Any] = {
+    "description": _SUMMARY,
+    "epilog": "The flags of TGI's and LoRAX's launchers, such as --model-id, work too: see docs/migrating.md.",
+    "allow_abbrev": False,
+}
+
+
 def add_parser(subparsers: Any) -> None:
-    summary = "serve models over KServe's V2 protocol, on gRPC and REST"
-    parser = subparsers.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
-    source = parser.add_mutually_exclusive_group(required=True)
+    parser = subparsers.add_parser("serve", help=_SUMMARY, **_PARSER_OPTIONS)
+    _add_flags(parser, needs_model=True)
+    parser.set_defaults(run=run)
+
+
+def given_flags(arguments: list[str]) -> dict[str, Any]:
+    """Those that `arguments` has, without any default."""
+    parser = argparse.ArgumentParser("smidgen serve", **_PARSER_OPTIONS)
+    _add_flags(parser, needs_model=False)
+    unset = argparse.Namespace(**dict.fromkeys(vars(parser.parse_args([]))))  # a default fills only what is absent
+    return {key: value for key, value in vars(parser.parse_args(arguments, unset)).items() if value is not None}
+
+
+def _add_flags(parser: argparse.ArgumentParser, needs_model: bool) -> None:
+    source = parser.add_mutually_exclusive_group(required=needs_model)
     source.add_argument("model", nargs="?", metavar="MODEL", help="a hub id or a folder")
     source.add_argument("--model", dest="model_flag", metavar="MODEL", help="the same, as a flag")
     source.add_argument(
@@ -42,7 +62,7 @@ def add_parser(subparsers: Any) -> None:
     )
     host = os.environ.get("SMIDGEN_HOST") or "127.0.0.1"
     parser.add_argument("--host", default=host, help="the address to listen on (default: %(default)s)")
-    for key, port in (("http_port", 8080), ("grpc_port", 8081)):
+    for key, port in (("http_port", HTTP_PORT), ("grpc_port", GRPC_PORT)):
         parser.add_argument(*spellings(key), type=int, default=port, metavar="PORT", help="default: %(default)s")
     parser.add_argument("--predictor", metavar="MODULE:CLASS", help="a subclass of smidgen.Predictor to serve with")
     for key, meaning in (
@@ -60,7 +80,6 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument(*spellings("log_format"), choices=LOG_FORMATS, default="text", help="default: %(default)s")
     add_config_flags(parser)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> int:
