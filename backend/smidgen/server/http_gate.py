@@ -14,7 +14,7 @@ from smidgen.server.access import Access
 from smidgen.server.http_endpoint import error_form_at, error_response
 from smidgen.server.status import Overloaded, TooLarge, TooSlow, Unauthenticated
 
-_PROBES = ("/v2/health/live", "/v2/health/ready")
+_PROBES = ("/v2/health/live", "/v2/health/ready", "/health", "/ping", "/startup")
 _MOST_DISCARDED = 4 * limits.MAX_REQUEST_BYTES
 
 

@@ -13,7 +13,7 @@ import grpc
 import uvicorn
 
 from smidgen.errors import ConfigError
-from smidgen.server import metrics, openai, rest, sdk
+from smidgen.server import metrics, openai, rest, sdk, tgi
 from smidgen.server.access import Access, Tls
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.grpc_service import grpc_server
@@ -80,6 +80,7 @@ def _http_server(dataplane: DataPlane, access: Access) -> uvicorn.Server:
     sdk.app.router.routes[:0] = [
         *rest.routes(dataplane),
         metrics.route(dataplane),
+        *tgi.routes(dataplane, access),
         *openai.routes(dataplane),
     ]  # the first match wins
     repository = sdk.ModelRepositoryExtension(dataplane.model_registry)

@@ -1,0 +1,111 @@
+"""The routes that generate."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from smidgen.errors import InvalidRequest
+from smidgen.request import Delta, Request
+from smidgen.server import choices
+from smidgen.server.dataplane import DataPlane, Target
+from smidgen.server.http_endpoint import Events, parse_body
+from smidgen.server.predictor import Predictor
+from smidgen.server.tgi.json_pieces import json_pieces
+from smidgen.server.tgi.parameters import Body, requests_of
+from smidgen.server.tgi.replies import Reply
+from smidgen.server.v2 import json_object
+
+_INLINE_TOKENS = 200  # the details of more are written on a thread
+
+
+def model_named(dataplane: DataPlane, call: HttpRequest, in_body: object = None) -> str:
+    """These protocols name no model, so a server with several takes `model` in the body or the query."""
+    if not isinstance(in_body, str | None):
+        raise InvalidRequest("model must be a string")
+    in_query = call.query_params.get("model")
+    if in_body and in_query and in_body != in_query:
+        raise InvalidRequest("the body and the query name different models")
+    return dataplane.meant_by(in_body or in_query)
+
+
+class Generating:
+    def __init__(self, dataplane: DataPlane) -> None:
+        self._dataplane = dataplane
+
+    async def generate(self, call: HttpRequest, body: bytes) -> Response:
+        async with self._reading(call, body) as (target, parsed):
+            if parsed.stream:
+                raise InvalidRequest("stream is true, but this route does not stream; use /generate_stream or /")
+            requests = requests_of(parsed, target, stream=False)
+        return await self._whole(call, target.predictor, requests, _reply(parsed, target), in_list=False)
+
+    async def generate_stream(self, call: HttpRequest, body: bytes) -> Events:
+        async with self._reading(call, body) as (target, parsed):
+            [request] = requests_of(parsed, target, stream=True)
+        return self._stream(call, target.predictor, request, _reply(parsed, target))
+
+    async def root(self, call: HttpRequest, body: bytes) -> Response | Events:
+        """As the hosted Inference API did, it answers with a list, and repeats the prompt unless told not to."""
+        async with self._reading(call, body) as (target, parsed):
+            requests = requests_of(parsed, target, parsed.stream)
+        reply = _reply(parsed, target, echo_by_default=True)
+        if parsed.stream:
+            return self._stream(call, target.predictor, requests[0], reply)
+        return await self._whole(call, target.predictor, requests, reply, in_list=True)
+
+    @asynccontextmanager
+    async def _reading(self, call: HttpRequest, body: bytes) -> AsyncIterator[tuple[Target, Body]]:
+        fields = json_object(body, "the body")
+        async with self._dataplane.receiving(model_named(self._dataplane, call, fields.get("model"))) as target:
+            yield target, parse_body(Body, fields)
+
+    def _stream(self, call: HttpRequest, predictor: Predictor, request: Request, reply: Reply) -> Events:
+        return reply.events(request, self._dataplane.answer(predictor, request, dict(call.headers), stream=True))
+
+    async def _whole(
+        self, call: HttpRequest, predictor: Predictor, requests: list[Request], reply: Reply, in_list: bool
+    ) -> Response:
+        began = time.monotonic()
+        as_sent = Request(requests[0].prompt, sampling=requests[0].sampling)  # a hook may change the others
+        answers = await choices.whole_answers(self._dataplane, predictor, requests, dict(call.headers))
+        order = choices.best_first(answers)
+        best, prefill_ids = answers[order[0]], await _prefill_ids(predictor, as_sent, answers[0])
+
+        def content() -> bytes:
+            whole = reply.whole([requests[place] for place in order], [answers[place] for place in order], prefill_ids)
+            return b"".join(json_pieces([whole] if in_list else whole))
+
+        is_small = sum(len(answer.logprobs) + len(prefill_ids) for answer in answers) <= _INLINE_TOKENS
+        body = content() if is_small else await asyncio.to_thread(content)
+        return Response(body, headers=_headers(best, time.monotonic() - began), media_type="application/json")
+
+
+def _reply(body: Body, target: Target, echo_by_default: bool = False) -> Reply:
+    given = body.parameters
+    echoes = echo_by_default if given.return_full_text is None else given.return_full_text
+    return Reply(given, body.inputs if echoes else "", target.predictor.engine.tokenizer)
+
+
+async def _prefill_ids(predictor: Predictor, request: Request, answer: Delta) -> list[int]:
+    """Those of the caller's own prompt, since what a hook adds to it may not be for the caller to see."""
+    if request.sampling.prompt_logprobs is None:
+        return []
+    ids = (await predictor.engine.prepare(request)).prompt_ids or []
+    if len(ids) != len(answer.prompt_logprobs) + 1:
+        raise InvalidRequest("decoder_input_details cannot be given, since this model's Predictor changes the prompt")
+    return ids
+
+
+def _headers(answer: Delta, seconds: float) -> dict[str, str]:
+    prompt, generated = answer.num_prompt_tokens, len(answer.token_ids)
+    return {
+        "x-prompt-tokens": str(prompt),
+        "x-generated-tokens": str(generated),
+        "x-total-tokens": str(prompt + generated),
+        "x-total-time": str(round(1000 * seconds)),
+        "x-compute-time": f"{seconds:.6f}",
+    }

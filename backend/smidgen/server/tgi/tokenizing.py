@@ -1,0 +1,71 @@
+"""A text's tokens, each with the bytes of the text that it covers."""
+
+import asyncio
+from array import array
+from collections.abc import Iterator
+from itertools import accumulate
+
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from smidgen.engine.tokenizer import Tokenizer
+from smidgen.errors import InvalidRequest
+from smidgen.server.dataplane import DataPlane
+from smidgen.server.http_endpoint import Json, parse_body
+from smidgen.server.openai import chats
+from smidgen.server.tgi.generating import model_named
+from smidgen.server.tgi.json_pieces import json_pieces
+from smidgen.server.tgi.parameters import TokenizeBody
+from smidgen.server.v2 import json_object
+
+MAX_TEXT_BYTES = 2**20  # tokenizing takes over 100 bytes for each
+
+
+class Tokenizing:
+    def __init__(self, dataplane: DataPlane) -> None:
+        self._dataplane = dataplane
+        self._turns = asyncio.Semaphore(2)
+
+    async def tokenize(self, call: Request, body: bytes) -> Response:
+        parsed = parse_body(TokenizeBody, body)
+        tokenizer = await self._tokenizer(call, parsed.model)
+        return _response(await self._tokens(tokenizer, parsed.inputs, parsed.add_special_tokens))
+
+    async def chat_tokenize(self, call: Request, body: bytes) -> Response:
+        fields = json_object(body, "the body")
+        tokenizer = await self._tokenizer(call, fields.get("model"))
+        request, _ = await asyncio.to_thread(chats._translate, parse_body(chats._Body, fields), tokenizer, None)
+        tokens = await self._tokens(tokenizer, request.prompt or "", add_special_tokens=True)
+        return _response({"tokenize_response": tokens, "templated_text": request.prompt})
+
+    async def _tokenizer(self, call: Request, model: object) -> Tokenizer:
+        target = await self._dataplane.serving(model_named(self._dataplane, call, model))
+        return target.predictor.engine.tokenizer
+
+    async def _tokens(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> Iterator[Json]:
+        """They are made as they are read, so a slow reader holds little."""
+        try:
+            data = text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"the text is not valid Unicode at character {error.start}") from None
+        if len(data) > MAX_TEXT_BYTES:
+            raise InvalidRequest(f"a text to tokenize may have at most {MAX_TEXT_BYTES} bytes, not {len(data)}")
+        await self._turns.acquire()
+        work = asyncio.ensure_future(asyncio.to_thread(_columns, tokenizer, text, add_special_tokens))
+        work.add_done_callback(lambda _: self._turns.release())  # the thread goes on if the caller leaves
+        columns = await asyncio.shield(work)
+        return (
+            {"id": token_id, "text": data[start:stop].decode(), "start": start, "stop": stop}
+            for token_id, start, stop in zip(*columns, strict=True)
+        )
+
+
+def _response(content: Json | Iterator[Json]) -> Response:
+    return StreamingResponse(json_pieces(content), media_type="application/json")
+
+
+def _columns(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list["array[int]"]:
+    """The ids, the starts and the stops."""
+    ids, spans = tokenizer.encode_with_spans(text, add_special_tokens)
+    byte_at = array("I", accumulate((len(character.encode()) for character in text), initial=0))
+    return [array("I", ids), *(array("I", (byte_at[span[end]] for span in spans)) for end in (0, 1))]

@@ -1,0 +1,33 @@
+"""A Predictor for the tests of TGI's routes, which can also be made to say a given text or to be unwell."""
+
+import json
+import os
+from pathlib import Path
+
+from hooks import Hooked
+
+from smidgen.engine.answer import Answer
+
+
+class Scripted(Hooked):
+    def predict(self, request, headers=None):
+        if headers.get("x-hook") == "pad":
+            request.sampling = request.sampling.replace(logit_bias={253: 100})
+        if "x-script" not in headers:
+            return super().predict(request, headers)
+        return self.say(request, json.loads(headers["x-script"]))
+
+    def say(self, request, steps):
+        """Each step is the tokens of one Delta, whose text is made as the engine makes it."""
+        answer = Answer(self.engine.tokenizer, request.sampling, len(request.prompt_ids))
+        left = sum(map(len, steps))
+        for step in steps:
+            for token_id in step:
+                left -= 1
+                answer.add(
+                    token_id, "stop" if token_id in self.engine.tokenizer.eos_ids else None if left else "length"
+                )
+            yield answer.take()
+
+    async def healthy(self):
+        return not Path(os.environ["UNWELL_FILE"]).exists() and await super().healthy()
