@@ -11,6 +11,7 @@ from tritonclient.grpc import InferInput, InferRequestedOutput, service_pb2, ser
 from tritonclient.utils import InferenceServerException
 
 import smidgen.server
+from smidgen.server.grpc_messages import pb
 from support.long_context import ENDLESS
 from support.triton_client import grpc_stream, is_final, streamed_texts, tensors, text_of
 
@@ -30,6 +31,21 @@ def test_the_compiled_descriptor_is_current(tmp_path):
     subprocess.run([sys.executable, *command, "reflection.proto"], cwd=folder, check=True)
     parse = descriptor_pb2.FileDescriptorSet.FromString
     assert parse((folder / "inference.binpb").read_bytes()) == parse((tmp_path / "fresh").read_bytes())
+
+
+def test_our_messages_have_tritons_field_numbers():
+    def compare(ours, theirs):
+        for field in ours.fields:
+            other = theirs.fields_by_name[field.name]
+            assert (field.number, field.type, field.is_repeated) == (other.number, other.type, other.is_repeated)
+            if field.enum_type:
+                numbers = [{each.name: each.number for each in f.enum_type.values} for f in (field, other)]
+                assert numbers[0] == numbers[1]
+            if field.message_type:
+                compare(field.message_type, other.message_type)
+
+    for name in ("ModelConfigResponse", "RepositoryIndexRequest", "RepositoryIndexResponse"):
+        compare(getattr(pb, name).DESCRIPTOR, getattr(service_pb2, name).DESCRIPTOR)
 
 
 def test_health_and_metadata(client):
@@ -193,7 +209,7 @@ def test_malformed_tensors(stub, tensor, raw, message):
 
 def test_what_is_not_served_says_so(client):
     with pytest.raises(InferenceServerException, match=r"UNIMPLEMENTED.* not supported in this release"):
-        client.get_model_repository_index()
+        client.get_inference_statistics()
     with pytest.raises(InferenceServerException, match=r"UNIMPLEMENTED.* set adapter_api"):
         client.unload_model("tiny")
     assert client.is_model_ready("tiny")

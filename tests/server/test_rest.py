@@ -43,23 +43,55 @@ def test_tritons_client(http_client):
     with pytest.raises(InferenceServerException, match="Content-Encoding is 'gzip'"):
         http_client.infer("tiny", inputs, request_compression_algorithm="gzip")
 
-    inputs[0].set_data_from_numpy(np.array(["a"], object), binary_data=True)
-    with pytest.raises(InferenceServerException, match="binary tensors over REST are not supported"):
-        http_client.infer("tiny", inputs)
+    inputs[0].set_data_from_numpy(np.array(["a"], object))  # in binary, beside inputs in JSON
+    assert http_client.infer("tiny", inputs).as_numpy("text_output").tolist() == [b"abbbb"]
 
 
 def test_kserves_clients(server):
     script = f"""
-import asyncio, kserve
+import asyncio, kserve, numpy
 async def main():
     text = kserve.InferInput("text_input", [1], "BYTES", ["a"])
     request = kserve.InferRequest("tiny", [text], parameters={{"max_tokens": 2, "logit_bias": '{{"98": 100}}'}})
     rest = kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2"))
     print((await rest.infer({server.url("")!r}, request, "tiny")).outputs[0].data)
     print((await kserve.InferenceGRPCClient({server.grpc_address!r}).infer(request)).outputs[0].as_numpy().tolist())
+    text.set_data_from_numpy(numpy.array(["a"], object), binary_data=True)
+    request.parameters["binary_data_output"] = True
+    headers = {{}}
+    print((await rest.infer({server.url("")!r}, request, "tiny", response_headers=headers)).outputs[0].data)
+    print(headers["content-type"])
 asyncio.run(main())
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["['abb']", "[b'abb']"]
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert printed == ["['abb']", "[b'abb']", "['abb']", "application/octet-stream"]
+
+
+@pytest.mark.parametrize(
+    ("tensor", "raw", "json_length", "message"),
+    [
+        ({}, b"\1\0\0\0a", "x", "Inference-Header-Content-Length must be"),
+        ({}, b"\1\0\0\0a", "-1", "Inference-Header-Content-Length must be"),
+        ({}, b"\1\0\0\0a", "0", "Inference-Header-Content-Length must be"),
+        ({}, b"\1\0\0\0a", "999", "Inference-Header-Content-Length must be"),
+        ({}, b"\1\0\0\0a", "20", "the body is not valid JSON"),
+        ({}, b"\1\0\0\0", None, "up to the 4 bytes that are left after the JSON, not 5"),
+        ({}, b"\1\0\0\0abc", None, "the body ends with 2 bytes"),
+        ({}, b"\2\0\0\0a", None, "a 4-byte little-endian length"),
+        ({}, b"\1\0\0\0\xff", None, "not valid UTF-8"),
+        ({"parameters": {"binary_data_size": -1}}, b"a", None, "binary_data_size of text_input must be"),
+        ({"parameters": {"binary_data_size": "5"}}, b"\1\0\0\0a", None, "binary_data_size of text_input must be"),
+        ({"data": ["a"]}, b"\1\0\0\0a", None, "and not both"),
+        ({"name": "input_ids", "datatype": "INT32"}, b"\0" * 5, None, "not a whole number of INT32"),
+    ],
+)
+def test_malformed_binary_tensors(server, tensor, raw, json_length, message):
+    valid = {"name": "text_input", "datatype": "BYTES", "shape": [1], "parameters": {"binary_data_size": 5}}
+    head = json.dumps({"inputs": [valid | tensor]}).encode()
+    headers = {"Inference-Header-Content-Length": json_length or str(len(head))}
+    response = httpx.post(server.url("/v2/models/tiny/infer"), content=head + raw, headers=headers, timeout=60)
+    assert response.status_code == 400
+    assert message in response.json()["error"]
 
 
 def test_generate(server):
@@ -119,9 +151,17 @@ def test_a_client_that_leaves_frees_its_request(server, wait_until_running, rout
         ("tiny/infer", {"inputs": [1]}, 400, "inputs.0: must be a JSON object"),
         ("tiny/infer", {"inputs": [TEXT | {"data": []}]}, 400, "has the shape [1] but 0 elements"),
         ("tiny/infer", {"inputs": [TEXT | {"data": [1]}]}, 400, "text_input must be a string"),
-        ("tiny/config", {}, 501, "not supported in this release"),
+        ("tiny/infer", {"inputs": [TEXT | {"data": None}]}, 400, "needs either data or the parameter binary_data_size"),
+        ("tiny/generate", {"text_input": "a", "prompt_logprobs": 1}, 400, "prompt_logprobs above 0 is not supported"),
+        ("tiny/generate", {"text_input": "a", "n": 0}, 400, "n must be a whole number (at least 1), not 0"),
+        ("tiny/generate", {"text_input": "a", "n": True}, 400, "n must be a whole number"),
+        ("tiny/generate", {"text_input": "a", "n": 129}, 400, "at most 128 answers"),
+        ("tiny/generate_stream", {"text_input": "a", "n": 10**15}, 400, "at most 128 answers"),
+        ("tiny/generate", {"text_input": "a", "n": 3, "best_of": 2}, 400, "best_of must be at least n (3)"),
+        ("tiny/generate_stream", {"text_input": "a", "best_of": 2}, 400, "best_of above n cannot be streamed"),
+        ("tiny/generate", {"text_input": "a", "n": 2, "outputs": ["output_ids"]}, 400, "output_ids holds one answer"),
+        ("../repository/index", {"ready": "maybe"}, 400, "ready: input should be a valid boolean"),
         ("../repository/models/tiny/unload", {}, 501, "set adapter_api"),
-        ("../../v1/chat/completions", {}, 501, "the OpenAI API is not supported in this release"),
     ],
 )
 def test_bad_calls(server, path, body, status, message):

@@ -8,7 +8,7 @@ import grpc
 
 from smidgen import logs
 from smidgen.errors import InvalidRequest, NotReady
-from smidgen.server import adapter_api, grpc_reflection, limits, request_ids
+from smidgen.server import adapter_api, catalog, grpc_reflection, limits, request_ids
 from smidgen.server.access import Access
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.grpc_gate import GrpcGate
@@ -17,10 +17,11 @@ from smidgen.server.grpc_stream import InferStream
 from smidgen.server.grpc_tensors import fill, read_call, read_parameters
 from smidgen.server.predictor import Headers
 from smidgen.server.status import TooSlow, Unsupported, status_of
+from smidgen.server.v2_answers import whole_response
 
 Method = Callable[[Any, Headers], Awaitable[Any]]
 
-_UNSUPPORTED = ("ModelConfig", "ModelStatistics", "RepositoryIndex")
+_UNSUPPORTED = ("ModelStatistics",)
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port in silence
     "grpc.max_receive_message_length": limits.MAX_REQUEST_BYTES,
@@ -38,6 +39,8 @@ def grpc_server(dataplane: DataPlane, access: Access) -> Any:
         "ServerMetadata": service.unary(service.server_metadata),
         "ModelReady": service.unary(service.model_ready, pb.ModelReference),
         "ModelMetadata": service.unary(service.model_metadata, pb.ModelReference),
+        "ModelConfig": service.unary(service.model_config, pb.ModelReference),
+        "RepositoryIndex": service.unary(service.repository_index, pb.RepositoryIndexRequest),
         "ModelInfer": service.unary(service.infer, pb.ModelInferRequest),
         "RepositoryModelLoad": service.unary(service.load, pb.RepositoryRequest),
         "RepositoryModelUnload": service.unary(service.unload, pb.RepositoryRequest),
@@ -70,6 +73,14 @@ class _Service:
     async def model_metadata(self, message: Any, headers: Headers) -> Any:
         return pb.ModelMetadataResponse(**await self._dataplane.model_metadata(message.name, message.version))
 
+    async def model_config(self, message: Any, headers: Headers) -> Any:
+        return pb.ModelConfigResponse(config=catalog.model_config(self._dataplane, message.name, message.version))
+
+    async def repository_index(self, message: Any, headers: Headers) -> Any:
+        if message.repository_name:
+            raise InvalidRequest("repository_name is not supported: the server has one repository")
+        return pb.RepositoryIndexResponse(models=await catalog.repository_index(self._dataplane, message.ready))
+
     async def load(self, message: Any, headers: Headers) -> Any:
         name = message.triton_name or message.kserve_name
         await adapter_api.load(self._dataplane, name, read_parameters(message))
@@ -82,12 +93,11 @@ class _Service:
 
     async def infer(self, message: Any, headers: Headers) -> Any:
         request_ids.name_request(headers.get(request_ids.HEADER), message.id)
-        async with self._dataplane.receiving(message.model_name, message.model_version) as (predictor, adapter):
-            call = read_call(message, adapter)
+        async with self._dataplane.receiving(message.model_name, message.model_version) as target:
+            call = read_call(message, target.adapter)
             call.refuse_stream("ModelStreamInfer")
-        [delta] = [delta async for delta in self._dataplane.answer(predictor, call.request, headers, stream=False)]
         response = pb.ModelInferResponse()
-        fill(response, message, await call.outputs(delta, predictor.token_text))
+        fill(response, message, target.version, await whole_response(self._dataplane, target.predictor, call, headers))
         return response
 
     async def stream_infer(self, requests: Any, context: Any) -> None:

@@ -11,7 +11,8 @@ from smidgen.server.grpc_messages import parse, pb
 from smidgen.server.grpc_tensors import fill, read_call
 from smidgen.server.predictor import Headers
 from smidgen.server.status import TooSlow, status_of
-from smidgen.server.v2 import MAX_ID_LENGTH
+from smidgen.server.v2 import MAX_ID_LENGTH, Outputs
+from smidgen.server.v2_answers import responses
 
 
 class _Gone(Exception):
@@ -45,13 +46,13 @@ class InferStream:
             raise TooSlow(f"the responses were not read for {limits.CALLER_SECONDS} s")
 
     async def _serve_one(self, serialized: bytes) -> None:
-        message, outputs, cause = pb.ModelInferRequest(), {}, ""
+        message, version, outputs, cause = pb.ModelInferRequest(), "", Outputs(), ""
         with self._dataplane.intake.share() as share:
             try:
                 message = parse(pb.ModelInferRequest, serialized)
                 request_ids.name_request(message.id)
                 share.grow_to(len(serialized))  # only now, since a refusal must have the request's id
-                outputs = await self._send_all_but_last(message)
+                version, outputs = await self._send_all_but_last(message)
             except _Gone:
                 raise
             except Exception as error:
@@ -60,26 +61,27 @@ class InferStream:
                 # tritonclient passes on nothing but this text, so it names the request.
                 named = f"[request id: {message.id}] " if message.id else ""
                 cause = f"{named}{status.grpc.name}: {status.message}"
-        ending = _response(message, outputs, final=True, error=cause)
+        ending = _response(message, version, outputs, final=True, error=cause)
         del message, serialized  # they may be large, and no longer count against the limit
         self._unsent_endings += 1
         await self._write(ending)
         self._unsent_endings -= 1
         self._ending_sent.set()
 
-    async def _send_all_but_last(self, message: Any) -> dict[str, list[Any]]:
-        async with self._dataplane.receiving(message.model_name, message.model_version) as (predictor, adapter):
-            call = read_call(message, adapter)
-        last: dict[str, list[Any]] = {}  # held until the answer has ended, since predict may go on after it
-        async with aclosing(self._dataplane.answer(predictor, call.request, dict(self._headers), call.stream)) as parts:
-            async for delta in parts:
-                outputs = await call.outputs(delta, predictor.token_text)
+    async def _send_all_but_last(self, message: Any) -> tuple[str, Outputs]:
+        """Returns the model's version, and the last response."""
+        async with self._dataplane.receiving(message.model_name, message.model_version) as target:
+            call = read_call(message, target.adapter)
+        version = target.version
+        last: Outputs = {}  # held until the answer has ended, since predict may go on after it
+        async with aclosing(responses(self._dataplane, target.predictor, call, dict(self._headers))) as parts:
+            async for outputs, is_finished in parts:
                 if last:
-                    await self._write(_response(message, last))
-                last = outputs if (delta.finish_reason or not call.stream) and not call.wants_empty_final else {}
+                    await self._write(_response(message, version, last))
+                last = outputs if is_finished and not call.wants_empty_final else {}
                 if not last:
-                    await self._write(_response(message, outputs))
-        return last
+                    await self._write(_response(message, version, outputs))
+        return version, last
 
     async def _write(self, response: bytes) -> None:
         async with self._write_lock:  # gRPC allows one write at a time; meanwhile the engine joins the waiting tokens
@@ -91,8 +93,8 @@ class InferStream:
                 raise _Gone from None
 
 
-def _response(request: Any, outputs: dict[str, list[Any]], final: bool = False, error: str = "") -> bytes:
+def _response(request: Any, version: str, outputs: Outputs, final: bool = False, error: str = "") -> bytes:
     response = pb.ModelStreamInferResponse(error_message=error)
-    fill(response.infer_response, request, outputs)
+    fill(response.infer_response, request, version, outputs)
     response.infer_response.parameters["triton_final_response"].bool_param = final
     return response.SerializeToString()

@@ -5,7 +5,7 @@ from typing import Any
 
 from smidgen.errors import InvalidRequest
 from smidgen.server.tensors import MAX_ENTRIES, OUTPUTS, Input, pack, read_inputs
-from smidgen.server.v2 import MAX_ID_LENGTH, MODEL_VERSION, Call, check_output_parameters
+from smidgen.server.v2 import MAX_ID_LENGTH, Call, Outputs, check_output_parameters
 
 _CONTENTS = {"BOOL": "bool_contents", "INT32": "int_contents", "INT64": "int64_contents", "BYTES": "bytes_contents"}
 
@@ -47,8 +47,8 @@ def _few(entries: Sized, name: str) -> Any:
     return entries
 
 
-def fill(response: Any, request: Any, outputs: dict[str, list[Any]]) -> None:
-    response.model_name, response.model_version, response.id = request.model_name, MODEL_VERSION, request.id
+def fill(response: Any, request: Any, version: str, outputs: Outputs) -> None:
+    response.model_name, response.model_version, response.id = request.model_name, version, request.id
     for name, values in outputs.items():
         datatype = OUTPUTS[name].datatype
         response.outputs.add(name=name, datatype=datatype, shape=[len(values)])

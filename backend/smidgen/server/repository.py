@@ -8,6 +8,8 @@ from typing import Any
 from smidgen.config import ModelConfig
 from smidgen.config_file import CONFIG_FILE, find_config_file, read_keys
 from smidgen.errors import ConfigError, SmidgenError
+from smidgen.server.triton_config import PBTXT_FILE, find_pbtxt, read_triton_model
+from smidgen.server.vllm_arguments import ARGUMENTS_FILE
 from smidgen.validation import unknown_name
 
 log = logging.getLogger(__name__)
@@ -21,9 +23,14 @@ def read_models(
     `source` is a hub id, one model's folder, or a repository. `names` pick from a repository, or name the one model.
     """
     folder = Path(os.path.expanduser(source))
+    own_name = os.path.basename(os.path.abspath(folder))
+    is_checkpoint = os.path.exists(folder / "config.json")
     if (file := find_config_file(folder)) and not _is_another_tools(file):
         config = ModelConfig.from_file(file, **overrides)
-    elif source and os.path.isdir(folder) and not os.path.exists(folder / "config.json"):
+    elif source and (file := find_pbtxt(folder)) and (not is_checkpoint or any(folder.glob(f"*/{ARGUMENTS_FILE}"))):
+        stated_name, config = read_triton_model(file, overrides)
+        own_name = stated_name or own_name
+    elif source and os.path.isdir(folder) and not is_checkpoint:
         return _read_repository(folder, names, overrides)
     else:
         config = ModelConfig(model=source, **overrides)
@@ -31,7 +38,7 @@ def read_models(
         names = _without_the_services(names) or names
     if len(names) > 1:
         raise ConfigError(f"{source} is one model, so it takes one --model-name, not {len(names)}")
-    return {names[0] if names else os.path.basename(os.path.abspath(folder)): config}, {}
+    return {names[0] if names else own_name: config}, {}
 
 
 def none_can_serve(failures: dict[str, SmidgenError]) -> SmidgenError:
@@ -57,6 +64,15 @@ def _is_another_tools(file: Path) -> bool:
     return True
 
 
+def _read_entry(file: Path, overrides: dict[str, Any]) -> ModelConfig:
+    if file.name != PBTXT_FILE:
+        return ModelConfig.from_file(file, **overrides)
+    stated_name, config = read_triton_model(file, overrides)
+    if stated_name not in ("", file.parent.name):
+        raise ConfigError(f"{file}: name is {stated_name!r}, but must be that of its folder")
+    return config
+
+
 def _read_repository(
     root: Path, names: list[str], overrides: dict[str, Any]
 ) -> tuple[dict[str, ModelConfig], dict[str, SmidgenError]]:
@@ -67,12 +83,12 @@ def _read_repository(
     files: dict[str, Path | ConfigError] = {}
     for folder in folders:
         try:
-            if file := find_config_file(folder):
+            if file := find_config_file(folder) or find_pbtxt(folder):
                 files[folder.name] = file
         except ConfigError as error:
             files[folder.name] = error
     if not files:
-        raise ConfigError(f"{root} has neither a model's config.json nor any NAME/{CONFIG_FILE}")
+        raise ConfigError(f"{root} has neither a model's config.json nor any NAME/{CONFIG_FILE} or NAME/{PBTXT_FILE}")
     for name in _without_the_services(names):
         if name not in files:
             raise ConfigError(f"{root}: {unknown_name('model', name, files)}")
@@ -90,7 +106,7 @@ def _read_repository(
         try:
             if isinstance(found := files[name], ConfigError):
                 raise found
-            configs[name] = ModelConfig.from_file(found, **overrides)
+            configs[name] = _read_entry(found, overrides)
         except ConfigError as error:
             failures[name] = error
     if not configs:

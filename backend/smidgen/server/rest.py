@@ -5,29 +5,25 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
-from smidgen.errors import InvalidRequest
-from smidgen.server import adapter_api, request_ids
+from smidgen.server import adapter_api, catalog, request_ids
 from smidgen.server.dataplane import DataPlane, Target
 from smidgen.server.http_endpoint import Endpoint, Events, Handler, Json, parse_body
 from smidgen.server.predictor import Predictor
+from smidgen.server.rest_binary import SplitBody, binary_response
 from smidgen.server.status import Unsupported
 from smidgen.server.tensors import MAX_ENTRIES, OUTPUTS, Input, read_inputs
-from smidgen.server.v2 import MAX_ID_LENGTH, MODEL_VERSION, Call, check_output_parameters
+from smidgen.server.v2 import MAX_ID_LENGTH, Call, Outputs, check_output_parameters, read_flag
+from smidgen.server.v2_answers import responses, whole_response
 
 T = TypeVar("T")
 _Few = Annotated[list[T], Field(max_length=MAX_ENTRIES, fail_fast=True)]  # or each wrong item would cost an error
 
 _UNSUPPORTED = {
-    "/v2/repository/{rest:path}": "the repository index",
-    "/v2/models/{name}/config": "the model config API",
-    "/v2/models/{name}/versions/{version}/config": "the model config API",
     "/v1/models/{name}:predict": "the V1 protocol",
     "/v1/models/{name}:explain": "the V1 protocol",
-    "/v1/completions": "the OpenAI API",
-    "/v1/chat/completions": "the OpenAI API",
-    "/openai/{rest:path}": "the OpenAI API",
 }
 
 
@@ -36,6 +32,7 @@ def routes(dataplane: DataPlane) -> list[Route]:
     endpoints: list[tuple[str, str, Handler]] = [
         ("GET", "", service.model_metadata),
         ("GET", "/ready", service.model_ready),
+        ("GET", "/config", service.model_config),
         ("POST", "/infer", service.infer),
         ("POST", "/generate", service.generate),
         ("POST", "/generate_stream", service.generate_stream),
@@ -45,6 +42,7 @@ def routes(dataplane: DataPlane) -> list[Route]:
         for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
         for method, action, handler in endpoints
     ]
+    served.append(Route("/v2/repository/index", Endpoint(service.repository_index), methods=["POST"]))
     for action, handler in (("load", service.load), ("unload", service.unload)):
         served.append(Route(f"/v2/repository/models/{{name:path}}/{action}", Endpoint(handler), methods=["POST"]))
     refused = [Route(path, Endpoint(_refusal(what)), methods=["GET", "POST"]) for path, what in _UNSUPPORTED.items()]
@@ -61,7 +59,7 @@ class _InputTensor(_Body):
     name: str
     datatype: str
     shape: _Few[int]
-    data: list[Any]
+    data: list[Any] | None = None
 
 
 class _RequestedOutput(_Body):
@@ -83,6 +81,10 @@ class _GenerateBody(_Body):
     outputs: _Few[str] | None = None
 
 
+class _IndexBody(_Body):
+    ready: bool | None = None
+
+
 class _Service:
     def __init__(self, dataplane: DataPlane) -> None:
         self._dataplane = dataplane
@@ -92,6 +94,12 @@ class _Service:
 
     async def model_ready(self, request: Request, body: bytes) -> Json:
         return {"name": (await self._dataplane.serving(*_model(request))).name, "ready": True}
+
+    async def model_config(self, request: Request, body: bytes) -> Json:
+        return catalog.model_config(self._dataplane, *_model(request))
+
+    async def repository_index(self, request: Request, body: bytes) -> list[Any]:
+        return await catalog.repository_index(self._dataplane, bool(parse_body(_IndexBody, body or b"{}").ready))
 
     async def load(self, request: Request, body: bytes) -> Json:
         name = request.path_params["name"]
@@ -103,39 +111,43 @@ class _Service:
         await adapter_api.unload(self._dataplane, name, parse_body(_Body, body or b"{}").parameters or {})
         return {"name": name, "unload": True}
 
-    async def infer(self, request: Request, body: bytes) -> Json:
+    async def infer(self, request: Request, body: bytes) -> Json | Response:
         async with self._dataplane.receiving(*_model(request)) as target:
-            if request.headers.get("inference-header-content-length", str(len(body))) != str(len(body)):
-                raise InvalidRequest(
-                    "binary tensors over REST are not supported in this release; "
-                    "send JSON (binary_data=False), or use gRPC"
-                )
-            parsed = parse_body(_InferBody, body)
+            split = SplitBody(request.headers, body)
+            parsed = parse_body(_InferBody, split.json)
             envelope = _envelope(request, target, parsed.id)
-            inputs = [Input(tensor.name, tensor.datatype, tensor.shape, _flat(tensor.data)) for tensor in parsed.inputs]
+            inputs = [
+                Input(each.name, each.datatype, each.shape, split.take(each.name, each.parameters or {}, _flat(each)))
+                for each in parsed.inputs
+            ]
+            split.check_all_taken()
             for output in parsed.outputs or []:
                 check_output_parameters(output.name, output.parameters or {})
             wanted = [output.name for output in parsed.outputs or []]
             call = Call(read_inputs(inputs), parsed.parameters or {}, wanted, adapter=target.adapter)
             call.refuse_stream("generate_stream")
-        tensors = [
-            {"name": name, "datatype": OUTPUTS[name].datatype, "shape": [len(values)], "data": values}
-            for name, values in (await self._whole_answer(request, target.predictor, call)).items()
-        ]
-        return envelope | {"outputs": tensors}
+            # A call in plain JSON is answered in it, although tritonclient asks for binary outputs by default.
+            binary = _binary_outputs(parsed) if split.has_tensors else set()
+        outputs = await self._whole_response(request, target.predictor, call)
+        content = envelope | {
+            "outputs": [
+                {"name": name, "datatype": OUTPUTS[name].datatype, "shape": [len(values)], "data": values}
+                for name, values in outputs.items()
+            ]
+        }
+        return binary_response(content, binary) if binary & outputs.keys() else content
 
     async def generate(self, request: Request, body: bytes) -> Json:
         predictor, call, envelope = await self._read_generate(request, body, can_stream=False)
-        return envelope | _as_fields(await self._whole_answer(request, predictor, call))
+        return envelope | _as_fields(await self._whole_response(request, predictor, call))
 
     async def generate_stream(self, request: Request, body: bytes) -> Events:
         predictor, call, envelope = await self._read_generate(request, body, can_stream=True)
-        deltas = self._dataplane.answer(predictor, call.request, dict(request.headers), call.stream)
 
         async def events() -> Events:
-            async with aclosing(deltas):
-                async for delta in deltas:
-                    yield [envelope | _as_fields(await call.outputs(delta, predictor.token_text))]
+            async with aclosing(responses(self._dataplane, predictor, call, dict(request.headers))) as parts:
+                async for outputs, _ in parts:
+                    yield [envelope | _as_fields(outputs)]
 
         return events()
 
@@ -150,10 +162,8 @@ class _Service:
                 call.refuse_stream("generate_stream")
         return target.predictor, call, envelope
 
-    async def _whole_answer(self, request: Request, predictor: Predictor, call: Call) -> dict[str, list[Any]]:
-        deltas = self._dataplane.answer(predictor, call.request, dict(request.headers), stream=False)
-        [delta] = [delta async for delta in deltas]
-        return await call.outputs(delta, predictor.token_text)
+    async def _whole_response(self, request: Request, predictor: Predictor, call: Call) -> Outputs:
+        return await whole_response(self._dataplane, predictor, call, dict(request.headers))
 
 
 def _refusal(what: str) -> Handler:
@@ -167,17 +177,25 @@ def _model(request: Request) -> tuple[str, str]:
     return request.path_params["name"], request.path_params.get("version", "")
 
 
-def _flat(data: list[Any]) -> list[Any]:
+def _binary_outputs(body: _InferBody) -> set[str]:
+    """An output's own parameter overrules the request's."""
+    by_default = read_flag("binary_data_output", (body.parameters or {}).get("binary_data_output"))
+    stated = {output.name: (output.parameters or {}).get("binary_data") for output in body.outputs or []}
+    return {name for name in OUTPUTS if read_flag("binary_data", stated.get(name), by_default)}
+
+
+def _flat(tensor: _InputTensor) -> list[Any] | None:
     """V2 allows data to be nested like its shape, and ours have only dimensions of one before the last."""
-    while len(data) == 1 and isinstance(data[0], list):
+    data = tensor.data
+    while data and len(data) == 1 and isinstance(data[0], list):
         data = data[0]
     return data
 
 
 def _envelope(request: Request, target: Target, given_id: str | None) -> Json:
     named = request_ids.name_request(request.headers.get(request_ids.HEADER), given_id)
-    return {"id": given_id or named, "model_name": target.name, "model_version": MODEL_VERSION}
+    return {"id": given_id or named, "model_name": target.name, "model_version": target.version}
 
 
-def _as_fields(outputs: dict[str, list[Any]]) -> Json:
-    return {name: values[0] if OUTPUTS[name].length == 1 else values for name, values in outputs.items()}
+def _as_fields(outputs: Outputs) -> Json:
+    return {name: values[0] if OUTPUTS[name].length == len(values) else values for name, values in outputs.items()}

@@ -23,6 +23,8 @@ def read_call(body: Any) -> Call:
     parameters = {key: _parameter(key, value) for key, value in (body.parameters or {}).items()}
     call = Call(read_inputs(inputs), parameters, [output.name for output in body.request_outputs or []])
     call.refuse_stream("smidgen.serve, since kserve.ModelServer cannot stream")
+    if call.best_of > 1:
+        raise InvalidRequest("n and best_of above 1 are not supported under kserve.ModelServer; use smidgen.serve")
     return call
 
 

@@ -14,6 +14,7 @@ from smidgen.validation import unknown_name
 class Spec(NamedTuple):
     datatype: str
     length: int = 1  # -1: any
+    per_answer: bool = False  # it has an element for each of `n` answers
 
 
 INPUTS = {
@@ -29,12 +30,12 @@ INPUTS = {
     "return_num_output_tokens": Spec("BOOL"),
 }
 OUTPUTS = {
-    "text_output": Spec("BYTES"),
-    "finish_reason": Spec("BYTES"),
-    "cumulative_logprob": Spec("FP32"),
-    "logprobs": Spec("BYTES"),
+    "text_output": Spec("BYTES", per_answer=True),
+    "finish_reason": Spec("BYTES", per_answer=True),
+    "cumulative_logprob": Spec("FP32", per_answer=True),
+    "logprobs": Spec("BYTES", per_answer=True),
     "num_input_tokens": Spec("UINT32"),
-    "num_output_tokens": Spec("UINT32"),
+    "num_output_tokens": Spec("UINT32", per_answer=True),
     "output_ids": Spec("INT64", -1),
     "output_logprobs": Spec("FP32", -1),
     "prompt_logprobs": Spec("FP32", -1),
@@ -54,7 +55,10 @@ class Input(NamedTuple):
 
 
 def describe(specs: dict[str, Spec]) -> list[dict[str, Any]]:
-    return [{"name": name, "datatype": spec.datatype, "shape": [spec.length]} for name, spec in specs.items()]
+    return [
+        {"name": name, "datatype": spec.datatype, "shape": [-1 if spec.per_answer else spec.length]}
+        for name, spec in specs.items()
+    ]
 
 
 def read_inputs(tensors: Iterable[Input]) -> dict[str, Any]:

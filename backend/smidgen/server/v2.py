@@ -1,7 +1,9 @@
 """What a V2 call means, whichever transport brought it: Triton's vLLM tensors to a Request, and Deltas back."""
 
 import asyncio
+import re
 import reprlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -14,7 +16,8 @@ from smidgen.sampling import SamplingParams
 from smidgen.server.tensors import INPUTS, OUTPUTS
 from smidgen.validation import unknown_name
 
-MODEL_VERSION = "1"
+Outputs = dict[str, list[Any]]  # the tensors of one response
+
 MAX_ID_LENGTH = 1024  # each response of a stream repeats it
 
 _RETURN_FLAGS = {name: name.removeprefix("return_") for name in INPUTS if name.startswith("return_")}
@@ -50,12 +53,20 @@ def check_output_parameters(name: str, parameters: Iterable[str]) -> None:
         raise InvalidRequest(f"the parameter {others[0]} of the output {name} is not supported")
 
 
-def _flag(name: str, value: Any, default: bool = False) -> bool:
+def read_flag(name: str, value: Any, default: bool = False) -> bool:
     if value is None:
         return default
     if (text := str(value).lower()) not in ("true", "false", "1", "0"):
         raise InvalidRequest(f"{name} must be true or false, not {reprlib.repr(value)}")
     return text in ("true", "1")
+
+
+def _count(name: str, value: Any, default: int) -> int:
+    if value is None:
+        return default
+    if not (whole := re.fullmatch(r"([1-9][0-9]{0,17})(\.0)?", str(value))):
+        raise InvalidRequest(f"{name} must be a whole number (at least 1), not {reprlib.repr(value)}")
+    return int(whole[1])
 
 
 class Call:
@@ -73,17 +84,17 @@ class Call:
         # A setting may come as a tensor or as a parameter.
         settings = merge_settings(inputs, parameters)
         given = {name: settings.pop(name, None) for name in INPUTS}
-        settings.pop("binary_data_output", None)  # a preference, which tritonclient states by default
+        settings.pop("binary_data_output", None)  # the transport's business
         for name in ("priority", "timeout"):  # tritonclient's arguments for Triton's own scheduler; 0 is unset
             if settings.pop(name, None):
                 raise InvalidRequest(
                     f"the parameter {name} is not supported: requests are served in order until cancelled"
                 )
         empty_final = "triton_enable_empty_final_response"
-        self.wants_empty_final = _flag(empty_final, settings.pop(empty_final, None))
-        self.stream = _flag("stream", given["stream"], stream_by_default)
+        self.wants_empty_final = read_flag(empty_final, settings.pop(empty_final, None))
+        self.stream = read_flag("stream", given["stream"], stream_by_default)
 
-        flagged = [output for flag, output in _RETURN_FLAGS.items() if _flag(flag, given[flag])]
+        flagged = [output for flag, output in _RETURN_FLAGS.items() if read_flag(flag, given[flag])]
         self._outputs = list(dict.fromkeys([*outputs, "text_output", *flagged]))
         for name in self._outputs:
             if name not in OUTPUTS:
@@ -93,43 +104,57 @@ class Call:
         if (text is None) == (ids is None):
             raise InvalidRequest("a request needs either text_input or input_ids, and not both")
         check_prompt_types("text_input", text, "input_ids", ids)
-        self.request = Request(text, ids, self._sampling(given["sampling_parameters"], settings, adapter))
+        settings = merge_settings(_sampling_parameters(given["sampling_parameters"]), settings)
+        self.n = _count("n", settings.pop("n", None), default=1)
+        self.best_of = _count("best_of", settings.pop("best_of", None), default=self.n)
+        self._check_counts()
+        self.request = Request(text, ids, self._sampling(settings, adapter))
 
         # The caller's own text, and not what preprocess makes of it.
-        exclude = _flag("exclude_input_in_output", given["exclude_input_in_output"], default=self.stream)
+        exclude = read_flag("exclude_input_in_output", given["exclude_input_in_output"], default=self.stream)
         self._echo = "" if exclude or text is None else text
-        self._cumulative_logprob = 0.0
+        self._echoed: set[int] = set()
+        self._cumulative_logprobs: dict[int, float] = defaultdict(float)
 
-    def _sampling(self, as_json: Any, settings: dict[str, Any], adapter: str | None) -> SamplingParams:
-        if as_json is None or as_json == "":
-            as_json = {}
-        elif isinstance(as_json, str):
-            as_json = json_object(as_json, "sampling_parameters")
-        elif not isinstance(as_json, dict):
-            raise InvalidRequest(f"sampling_parameters must be a JSON object, not {reprlib.repr(as_json)}")
-        settings = merge_settings(as_json, settings)
+    def _check_counts(self) -> None:
+        if self.best_of < self.n:
+            raise InvalidRequest(f"best_of must be at least n ({self.n}), not {self.best_of}")
+        if self.best_of > self.n and self.stream:
+            raise InvalidRequest("best_of above n cannot be streamed, since the best are known only at the end")
+        if self.n > 1 and (ragged := [name for name in self._outputs if OUTPUTS[name].length != 1]):
+            raise InvalidRequest(f"the output {ragged[0]} holds one answer, so it excludes n above 1")
+
+    def _sampling(self, settings: dict[str, Any], adapter: str | None) -> SamplingParams:
         if adapter:
             if (other := settings.get("lora_name")) not in (None, "", adapter):
                 raise InvalidRequest(f"{adapter} is an adapter, so lora_name cannot be {reprlib.repr(other)}")
             settings["lora_name"] = adapter
-        if settings.get("logprobs") is None and _NEED_LOGPROBS.intersection(self._outputs):
+        if settings.get("logprobs") is None and (self.best_of > self.n or _NEED_LOGPROBS.intersection(self._outputs)):
             settings["logprobs"] = 0
         if settings.get("prompt_logprobs") is None and "prompt_logprobs" in self._outputs:
             settings["prompt_logprobs"] = 0
-        return SamplingParams(**settings)
+        sampling = SamplingParams(**settings)
+        if sampling.prompt_logprobs:
+            raise InvalidRequest("prompt_logprobs above 0 is not supported: V2 has no tensor for the alternatives")
+        return sampling
 
     def refuse_stream(self, alternative: str) -> None:
         if self.stream:
             raise InvalidRequest(f"stream is true, but this call has one response; use {alternative}")
 
-    async def outputs(self, delta: Delta, token_text: Callable[[int], str]) -> dict[str, list[Any]]:
-        """The tensors of the next response."""
-        text, self._echo = self._echo + delta.text, ""
-        self._cumulative_logprob += sum(delta.logprobs)
-        values: dict[str, list[Any]] = {
+    async def outputs(
+        self, delta: Delta, token_text: Callable[[int], str], answer: int = 0, echo: bool = True
+    ) -> Outputs:
+        """The tensors for the next part of one answer. The prompt leads its first part that has `echo`."""
+        text = delta.text
+        if echo and answer not in self._echoed:
+            self._echoed.add(answer)
+            text = self._echo + text
+        self._cumulative_logprobs[answer] += sum(delta.logprobs)
+        values: Outputs = {
             "text_output": [text],
             "finish_reason": [str(delta.finish_reason)],  # "None" until the end, as Triton has it
-            "cumulative_logprob": [self._cumulative_logprob],
+            "cumulative_logprob": [self._cumulative_logprobs[answer]],
             "num_input_tokens": [delta.num_prompt_tokens],
             "num_output_tokens": [len(delta.token_ids)],
             "output_ids": delta.token_ids,
@@ -142,6 +167,16 @@ class Call:
             else:
                 values["logprobs"] = [await asyncio.to_thread(_logprobs_json, delta, token_text)]
         return {name: values[name] for name in self._outputs}
+
+
+def _sampling_parameters(given: Any) -> dict[str, Any]:
+    if given is None or given == "":
+        return {}
+    if isinstance(given, str):
+        return json_object(given, "sampling_parameters")
+    if not isinstance(given, dict):
+        raise InvalidRequest(f"sampling_parameters must be a JSON object, not {reprlib.repr(given)}")
+    return given
 
 
 def _logprobs_json(delta: Delta, token_text: Callable[[int], str]) -> str:
