@@ -27,7 +27,7 @@ from support.triton_client import tensors, text_of
 KEY = "an-example-key-for-tests"
 BEARER = {"authorization": f"Bearer {KEY}"}
 WITHOUT_THE_KEY = [{}, *({"authorization": value} for value in ("Bearer", f"Bearer {KEY}x", f"Basic {KEY}", KEY))]
-PROBES = {"/v2/health/live", "/v2/health/ready"}
+PROBES = {"/v2/health/live", "/v2/health/ready", "/health", "/ping", "/startup"}
 TWO_BS = {"max_tokens": 2, "logit_bias": '{"98": 100}'}
 
 
