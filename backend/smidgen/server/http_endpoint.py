@@ -66,6 +66,7 @@ class Endpoint:
         async with aclosing(events):
             some = await anext(events, None)  # before the headers, so that an early failure still gets its status
             headers = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+            headers.append((b"x-accel-buffering", b"no"))  # or nginx holds the events back
             await send({"type": "http.response.start", "status": 200, "headers": headers})
             try:
                 while some is not None:
