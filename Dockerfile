@@ -38,12 +38,15 @@ ENV HOME=/data \
     USER=smidgen \
     SMIDGEN_HOST=0.0.0.0 \
     PYTHONUNBUFFERED=1
+# With this, no arguments mean `serve --model-dir /mnt/models` unless MODEL_ID is set, which a CMD could not express,
+# and a start with TGI's flags listens on port 80.
+ENV SMIDGEN_IN_IMAGE=1
 # Some clusters, such as GKE, mount the driver's libraries here and do not register them.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 USER 1000:1000
 WORKDIR /data
-EXPOSE 8080 8081
+EXPOSE 80 8080 8081
 ENTRYPOINT ["smidgen"]
-CMD ["serve", "--model-dir", "/mnt/models"]
+CMD []

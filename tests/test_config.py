@@ -146,7 +146,7 @@ def test_overrides_replace_even_a_wrong_value(read):
         ("model: a/b\ndtype: half", "line 2: dtype must be one of auto, float16, bfloat16, float32, not 'half'"),
         ("model: a/b\nmax_context: 8k", "line 2: max_context must be a whole number (at least 2), not '8k'"),
         ("model: a/b\nmemory_fraction: 90", "line 2: memory_fraction must be a number (above 0 and at most 1)"),
-        ("model: a/b\nadapters:\n  a/b: ./sql", "line 2: an adapter's name must be 1 to 255 printable characters"),
+        ("model: a/b\nadapters:\n  '': ./sql", "line 2: an adapter's name must be 1 to 255 printable characters"),
         ("model: a/b\nadapters:\n  sql:", "line 2: adapters must be a mapping of names, each to a non-empty string"),
         ("model: a/b\nray_address: local", "line 2: ray_address must be auto, or the HOST:PORT of the cluster's head"),
         ("model: [a, b]", "line 1: model must be a non-empty string"),

@@ -5,6 +5,7 @@ import re
 import shlex
 
 from deploy.tools import CHECKOUT
+from smidgen.commands.launcher.translate import translate
 
 
 def instructions(word):
@@ -16,5 +17,7 @@ def image_environment():
     return dict(pair.split("=", 1) for line in instructions("ENV") for pair in shlex.split(line))
 
 
-def image_command():
-    return [word for part in ("ENTRYPOINT", "CMD") for word in json.loads(instructions(part)[-1])]
+def image_command(**variables):
+    """What a container with no arguments comes to."""
+    program, *arguments = (word for part in ("ENTRYPOINT", "CMD") for word in json.loads(instructions(part)[-1]))
+    return [program, *translate(arguments, image_environment() | variables).arguments]

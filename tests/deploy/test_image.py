@@ -48,8 +48,14 @@ def test_the_image_listens_on_every_interface_and_a_bare_server_does_not(monkeyp
     assert parsed(image_command()).host == "127.0.0.1"
     monkeypatch.setenv("SMIDGEN_HOST", image_environment()["SMIDGEN_HOST"])
     flags = parsed(image_command())
-    assert (flags.host, instructions("EXPOSE")) == ("0.0.0.0", [f"{flags.http_port} {flags.grpc_port}"])
+    assert (flags.host, instructions("EXPOSE")) == ("0.0.0.0", [f"80 {flags.http_port} {flags.grpc_port}"])
     assert parsed([*image_command(), "--host", "::1"]).host == "::1"
+
+
+def test_with_no_arguments_it_serves_kserves_folder_or_tgis_model():
+    assert image_command() == ["smidgen", "serve", "--model-dir", "/mnt/models"]
+    flags = parsed(image_command(MODEL_ID="a/b", NUM_SHARD="1"))
+    assert (flags.model_flag, flags.http_port, flags.grpc_port) == ("a/b", 80, 8081)
 
 
 def test_the_user_is_a_number_so_that_the_kubelet_can_tell_it_from_root():

@@ -268,3 +268,22 @@ def test_a_volume_that_root_filled_is_read_and_never_written(layout, tmp_path, m
         hub.shutdown()
     assert Path(newer).read_text() == "new"
     assert sorted(data.rglob("*")) == before and (model / "refs/main").read_text() == "1" * 40
+
+
+def test_our_commands_in_the_guide_parse():
+    guide = (CHECKOUT / "docs/migrating.md").read_text()
+    commands = re.findall(r"`smidgen ((?:serve |--)[^`]+)`", guide)
+    for options, arguments in re.findall(r"`docker run ([^`]*) IMAGE([^`]*)`", guide):
+        commands.append(" ".join([IMAGE, *re.findall(r"-e (\S+)", options), arguments]))
+    fragments = re.findall(r"\| `(--[^`]+)` \|$", guide.partition("## vLLM")[2], re.M)
+    assert len(commands) >= 7 and len(fragments) >= 8
+    for line in commands:
+        assert meaning(line)["model"] in ("acme/chat", "/models")
+    for flags in fragments:
+        assert meaning(f"serve a/b {flags}") != meaning("serve a/b")
+
+
+def test_the_guide_names_only_real_flags():
+    guide = (CHECKOUT / "docs/migrating.md").read_text().partition("## vLLM")[0]
+    ours = {f"--{key.replace('_', '-')}" for key in meaning("serve a/b")} | {"--model-dir"}
+    assert set(re.findall(r"`(--[a-z-]+)", guide)) <= ours | table.FLAGS.keys()

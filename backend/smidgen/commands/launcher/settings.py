@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from smidgen.commands.launcher.table import FLAGS, SWITCHES, VARIABLES, Rule, boolean, variable_of
-from smidgen.config import ModelConfig
+from smidgen.commands.launcher.table import FLAGS, SWITCHES, VARIABLES, Rule, boolean, checked, variable_of
 from smidgen.errors import ConfigError
 from smidgen.server.access import KEY_VARIABLE
 
@@ -53,7 +52,7 @@ class Gathered:
             if name in _SWITCH_VARIABLES and not boolean(value):
                 return
             effect = rule(value)
-            settings = {key: _checked(key, each) for key, each in effect.settings.items()}
+            settings = {key: checked(key, each) for key, each in effect.settings.items()}
         except ConfigError as error:  # no secret's value causes one
             given = name if name in SWITCHES else f"{name}{' ' if is_flag else '='}{value}"
             raise ConfigError(f"{given}: {error}") from None
@@ -65,12 +64,12 @@ class Gathered:
 
     def _set(self, key: str, new: _Value) -> None:
         old = self._values.setdefault(key, new)
-        if old is not new and old.is_flag == new.is_flag and _checked(key, old.value) != new.value:
+        if old is not new and old.is_flag == new.is_flag and checked(key, old.value) != new.value:
             values = "" if key.isupper() else f", to {old.value} and to {new.value}"  # a variable may be a secret
             raise ConfigError(f"{old.origin} and {new.origin} conflict: both set {key}{values}")
 
     def get(self, key: str) -> Any:
-        return _checked(key, self._values[key].value) if key in self._values else None
+        return checked(key, self._values[key].value) if key in self._values else None
 
     def origin(self, key: str) -> str:
         return self._values[key].origin
@@ -87,10 +86,3 @@ class Gathered:
     def added(self) -> dict[str, Any]:
         """All that our own flags do not say already."""
         return {key: each.value for key, each in self._values.items() if key not in self._own}
-
-
-def _checked(key: str, value: Any) -> Any:
-    """As the config would hold it, so that two spellings of one value agree."""
-    if key not in ModelConfig.model_fields:
-        return value
-    return getattr(ModelConfig(**{"model": "any", key: value}), key)

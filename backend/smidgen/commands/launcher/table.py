@@ -56,6 +56,13 @@ def boolean(value: str) -> bool:
     return value.lower() in ("true", "1", "yes", "on")
 
 
+def checked(key: str, value: Any) -> Any:
+    """As the config would hold it, so that two spellings of one value agree."""
+    if key not in ModelConfig.model_fields:
+        return value
+    return getattr(ModelConfig(**{"model": "any", key: value}), key)
+
+
 def _whole(value: str) -> int:
     if not value.isdecimal():
         raise ConfigError("must be a whole number")
@@ -97,7 +104,7 @@ def _step_tokens(value: str) -> Effect:
 
 def _memory_fraction(value: str) -> Effect:
     """Their default of 1 is not all of the memory either: they keep a margin of their own."""
-    if ModelConfig(model="any", memory_fraction=value).memory_fraction == 1:
+    if checked("memory_fraction", value) == 1:
         return Effect(note="has no effect: at 1, the default memory_fraction applies, which leaves a margin")
     return Effect({"memory_fraction": value})
 
