@@ -33,10 +33,10 @@ class CallGrammar:
         opener = self._form.opener
         if opener in self._tokenizer.added_ids:
             rules = [f"opened: text {self._marker(opener)}"]
+        elif self._form is LLAMA:  # a lazy terminal would run on over a call that has no opener
+            rules = ["opened:"]
         else:
             rules = ["opened: (TEXT? added)* up_to_opener", f"up_to_opener[lazy]: /{_ANY}{_escaped(opener)}/"]
-            if self._form is LLAMA:  # with no tag of its own, Llama's calls have nothing before them
-                rules = [f"opened: {json.dumps(opener)}"]
         start = "start: text | opened calls" + (" | calls" if self._form is LLAMA else "")
         return "\n".join([start, *rules, *self._text(), *self._calls(is_forced=False)])
 

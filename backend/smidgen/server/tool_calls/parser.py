@@ -100,7 +100,8 @@ class Parser:
         yield from cursor.expect("{")
         keys = {"type", "name", "id", "arguments"} if is_marked else {"type", "name"}
         while True:
-            key = (yield from cursor.string()).replace("parameters", "arguments")
+            if (key := (yield from cursor.string())) == "parameters":
+                key = "arguments"
             if key not in keys:
                 raise Mismatch
             keys.remove(key)

@@ -79,12 +79,24 @@ class ToolUse:
             return grammar.only_calls()
         if self._choice == "none":
             return None if content else grammar.only_text()
+        is_strict = any(tool.is_strict for tool in self._tools.values())
         if content is None:
-            is_free = self._is_parallel and not any(tool.is_strict for tool in self._tools.values())
-            return None if is_free else grammar.text_or_calls()
+            return grammar.text_or_calls() if is_strict or not self._is_parallel else None
         if content.json_schema is None and not content.json_object:
             raise InvalidRequest("with tool_choice auto, structured output must be JSON: not regex, choice or grammar")
-        return grammar.json_or_calls(json.loads(content.json_schema or '{"type": "object"}'))
+        schema = json.loads(content.json_schema or '{"type": "object"}')
+        if form is LLAMA and is_strict and _may_have_arguments(schema):
+            raise InvalidRequest(
+                "strict tools cannot be enforced beside this response_format, since this model's calls are plain JSON "
+                "too: its schema needs additionalProperties false, and no key named parameters or arguments"
+            )
+        return grammar.json_or_calls(schema)
+
+
+def _may_have_arguments(schema: dict[str, Any]) -> bool:
+    keys = schema.get("properties", {})
+    is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
+    return not (is_closed and isinstance(keys, dict) and keys.keys().isdisjoint({"parameters", "arguments"}))
 
 
 def _form(tokenizer: Tokenizer) -> Form:
