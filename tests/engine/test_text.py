@@ -181,3 +181,8 @@ def test_special_tokens_that_are_empty_are_explained(tmp_path):
     edit(tmp_path / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", bos_token="", eos_token="", unk_token="")
     with pytest.raises(CheckpointError, match="must be in the vocabulary"):
         Tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("text", [" a b", "中中 é🙂", "\ufffd\n\x7f"])
+def test_the_bytes_of_the_tokens_spell_the_text(tokenizer, text):
+    assert b"".join(map(tokenizer.token_bytes, [*continuation(tokenizer, text), EOS])) == f"{text}</s>".encode()

@@ -3,6 +3,7 @@
 import openai
 import pytest
 import torch
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MESSAGES = [{"role": "user", "content": "Repeat this: 東京 🙂"}]
@@ -19,11 +20,12 @@ def test_a_chat_is_that_of_transformers(server, smollm2):
     client = openai.OpenAI(base_url=server.url("/v1"), api_key="none")
     asked = {"model": "smollm2", "messages": MESSAGES, "temperature": 0, "max_tokens": 16, "logprobs": True}
     whole = client.chat.completions.create(**asked)
-    with client.chat.completions.stream(**asked) as stream:
-        streamed = stream.get_final_completion()
+    streamed = ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**asked, stream=True):
+        streamed.handle_chunk(chunk)
 
     assert whole.usage.prompt_tokens == prompt["input_ids"].shape[1]
-    for [choice] in (whole.choices, streamed.choices):
+    for [choice] in (whole.choices, streamed.current_completion_snapshot.choices):
         tokens = choice.logprobs.content
         assert choice.message.content == text
         assert bytes(byte for token in tokens for byte in token.bytes).decode(errors="replace") == tokenizer.decode(ids)

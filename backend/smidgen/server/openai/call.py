@@ -1,6 +1,7 @@
 """Runs the requests of one call, and puts their choices in OpenAI's envelope, whole or as chunks."""
 
 import asyncio
+import copy
 import dataclasses
 import functools
 import time
@@ -41,7 +42,8 @@ class Call:
         only_prompt: bool = False,
     ) -> None:
         """Each prompt has `per_prompt` requests, side by side. `only_prompt` drops what they generate."""
-        self.requests = requests
+        self.requests = requests  # as the caller gave them; a hook may change the copies that run
+        self._running = [dataclasses.replace(each, prompt_ids=copy.copy(each.prompt_ids)) for each in requests]
         self.tokenizer = target.predictor.engine.tokenizer
         self._dataplane, self._target, self._headers = dataplane, target, dict(http.headers)
         self._stream_options, self._per_prompt, self._only_prompt = body.stream_options, per_prompt, only_prompt
@@ -59,7 +61,7 @@ class Call:
 
     async def whole_answers(self) -> list[Delta]:
         with self._naming_a_wrong_model():
-            answers = await choices.whole_answers(self._dataplane, self._target.predictor, self.requests, self._headers)
+            answers = await choices.whole_answers(self._dataplane, self._target.predictor, self._running, self._headers)
         return list(map(_without_answer, answers)) if self._only_prompt else answers
 
     def usage(self, answers: Sequence[Delta]) -> Json:
@@ -73,7 +75,7 @@ class Call:
             envelope = envelope | {"usage": None}
         prompt_tokens, answer_tokens = [0] * len(writers), [0] * len(writers)
         events: list[Json | str] = [envelope | {"choices": [choice]} for choice in opening]
-        deltas = choices.answer_all(self._dataplane, self._target.predictor, self.requests, self._headers, stream=True)
+        deltas = choices.answer_all(self._dataplane, self._target.predictor, self._running, self._headers, stream=True)
         with self._naming_a_wrong_model():
             async with aclosing(deltas):
                 async for index, delta in deltas:

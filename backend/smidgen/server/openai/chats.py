@@ -73,8 +73,12 @@ def chat(dataplane: DataPlane) -> Handler:
 def _translate(body: _Body, tokenizer: Tokenizer, adapter: str | None) -> tuple[Request, ToolUse]:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true")
-    settings = {"max_tokens": None, "logprobs": body.top_logprobs if body.logprobs else None} | body.settings(adapter)
-    use = ToolUse(tokenizer, body.tools, body.tool_choice, body.parallel_tool_calls)
+    settings: Json = {"max_tokens": None, "logprobs": body.top_logprobs if body.logprobs else None}
+    settings |= body.settings(adapter)
+    choice = body.tool_choice
+    if isinstance(choice, str) and choice not in ("none", "auto", "required"):  # TGI takes a function's bare name
+        choice = {"type": "function", "function": {"name": choice}}
+    use = ToolUse(tokenizer, body.tools, choice, body.parallel_tool_calls)
     sampling = use.sampling(SamplingParams(**settings))
     template = tokenizer.chat_template(bool(use.tools))
     messages = use.messages(conversation.for_template(body.messages, template))

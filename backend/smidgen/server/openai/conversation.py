@@ -29,6 +29,9 @@ def template_options(variables: Json, add_generation_prompt: bool | None, contin
         raise InvalidRequest(f"chat_template_kwargs.{reserved[0]} is not supported: it is no variable of a template")
     given = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
     options = merge_settings(variables, {key: value for key, value in given.items() if value is not None})
+    for key in given.keys() & options.keys():
+        if not isinstance(options[key], bool):
+            raise InvalidRequest(f"chat_template_kwargs.{key} must be true or false, not {reprlib.repr(options[key])}")
     continues = options.get("continue_final_message", False)
     if options.setdefault("add_generation_prompt", not continues) and continues:
         raise InvalidRequest("add_generation_prompt must be false with continue_final_message")

@@ -1,5 +1,6 @@
 """The fields that both endpoints take, and the SamplingParams that they come to."""
 
+import json
 import reprlib
 from typing import Any, ClassVar
 
@@ -63,7 +64,7 @@ class CommonBody(Fields):
         settings = {key: value for key, value in (self.model_extra or {}).items() if key not in _IGNORED}
         for key, neutral in (_UNSUPPORTED | self.unsupported).items():
             if key in settings and settings.pop(key) not in neutral:
-                other_than = f" other than {' or '.join(map(repr, neutral))}" if any(neutral) else ""
+                other_than = f" other than {' or '.join(map(json.dumps, neutral))}" if any(neutral) else ""
                 raise InvalidRequest(f"{key}{other_than} is not supported")
         for other_name, key in _OTHER_NAMES.items():
             if other_name in settings:
@@ -87,7 +88,7 @@ class CommonBody(Fields):
             raise InvalidRequest(f"{' and '.join(forms)} each give the answer's form: give only one")
         for key, form in forms.items():
             try:
-                settings["structured_outputs"] = SamplingParams(structured_outputs=form).structured_outputs
+                settings["structured_outputs"] = SamplingParams().replace(structured_outputs=form).structured_outputs
             except InvalidRequest as error:
                 raise InvalidRequest(str(error).replace("structured_outputs", key, 1)) from None
         return settings
