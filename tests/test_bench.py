@@ -49,7 +49,8 @@ def test_adapters_beside_the_bare_base(capsys):
 
 
 @pytest.mark.slow
-def test_streams_through_each_protocol(capsys):
+def test_streams_through_each_protocol(capsys, monkeypatch):
+    monkeypatch.setattr("smidgen.bench.streams.STREAM_TOKENS", 128)
     assert main(["bench", *["--shape", "tiny", "--streams", "2", "--runs", "1", "--device", "cpu", "--json"]]) == 0
     assert list(json.loads(capsys.readouterr().out)) == ["bare engine", "gRPC", "OpenAI", "OpenAI, with a schema"]
 

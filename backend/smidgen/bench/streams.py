@@ -29,7 +29,11 @@ from smidgen.server.grpc_messages import SERVICE, pb
 
 STREAM_TOKENS = 512
 _QUOTE_BIAS = 10  # or random weights would never end a string
-_PERSON = {"name": {"type": "string"}, "age": {"type": "integer"}, "role": {"enum": ["admin", "guest"]}}
+_PERSON = {
+    "name": {"type": "string"},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["admin", "guest"]},
+}
 _ITEM = {"type": "object", "properties": _PERSON, "required": list(_PERSON), "additionalProperties": False}
 _SCHEMA = {"type": "array", "items": _ITEM, "minItems": STREAM_TOKENS}  # so that every answer runs to its limit
 
