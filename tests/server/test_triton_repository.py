@@ -142,6 +142,7 @@ def test_a_flag_overrides_even_a_wrong_value(read):
         ({"pbtxt": VLLM + "version_policy { specific { versions: 2 } }"}, "version 2, which has no folder"),
         ({"versions": ()}, "has no numbered version"),
         ({"model": None}, "model.json: model is required"),
+        ({"model": "a\0", "resolve_model_relative_to_config_file": True}, "model holds the character U.0000"),
         ({"max_model_length": 9}, "'max_model_length' is unknown.* did you mean 'max_model_len'"),
         ({"max_model_len": "long"}, "model.json: max_model_len: max_context must be a whole number"),
         ({"quantization": "gguf"}, "quantization must be one of"),

@@ -120,9 +120,13 @@ def read_arguments(file: Path, overridden: Collection[str]) -> dict[str, Any]:
 
 def _read(file: Path) -> dict[str, Any]:
     try:
-        return read_json(file)
+        content = read_json(file)
     except CheckpointError as error:
         raise ConfigError(str(error)) from None
+    for name, value in content.items():
+        if isinstance(value, str) and "\0" in value:  # no path can hold one
+            raise ConfigError(f"{file}: {name:.100} holds the character U+0000")
+    return content
 
 
 def _check_supported(given: dict[str, Any]) -> None:
