@@ -9,14 +9,15 @@ import http.client
 import io
 import json
 import random
-import re
 import time
 from collections.abc import Awaitable, Callable
 from statistics import median
 from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import grpc
+from pydantic import BaseModel, Field
+from pydantic_core import from_json
 
 from smidgen.bench.server_process import LOOPBACK, MODEL_NAME, ready_server
 from smidgen.bench.workloads import PROMPT_TOKENS, TEMPERATURE, TOP_P, check_answers
@@ -29,13 +30,16 @@ from smidgen.server.grpc_messages import SERVICE, pb
 
 STREAM_TOKENS = 512
 _QUOTE_BIAS = 10  # or random weights would never end a string
-_PERSON = {
-    "name": {"type": "string"},
-    "age": {"type": "integer", "minimum": 0, "maximum": 120},
-    "role": {"enum": ["admin", "guest"]},
-}
-_ITEM = {"type": "object", "properties": _PERSON, "required": list(_PERSON), "additionalProperties": False}
-_SCHEMA = {"type": "array", "items": _ITEM, "minItems": STREAM_TOKENS}  # so that every answer runs to its limit
+
+
+class _Person(BaseModel, extra="forbid", strict=True):
+    name: str
+    age: int = Field(ge=0, le=120)
+    role: Literal["admin", "guest"]
+
+
+# So many that every answer runs to its limit.
+_SCHEMA = {"type": "array", "items": _Person.model_json_schema(), "minItems": STREAM_TOKENS}
 
 
 class _Answer(NamedTuple):
@@ -70,8 +74,7 @@ def _median_run(count: int, vocab_size: int, runs: int, client: Client, settings
         start = time.perf_counter()
         readers = await asyncio.gather(*(client(prompt, settings) for prompt in prompts))
         seconds, answers = time.perf_counter() - start, [read() for read in readers]
-        for answer in answers:
-            _check(answer, "response_format" in settings)
+        _check(answers, "response_format" in settings)
         tokens, messages = streams * STREAM_TOKENS, sum(answer.messages for answer in answers)
         return {"tokens_per_second": tokens / seconds, "tokens_per_message": tokens / messages}
 
@@ -80,14 +83,18 @@ def _median_run(count: int, vocab_size: int, runs: int, client: Client, settings
     return {figure: median(sample[figure] for sample in samples) for figure in samples[0]}
 
 
-def _check(answer: _Answer, has_schema: bool) -> None:
-    if answer.tokens != STREAM_TOKENS or not answer.text:
-        raise EngineError(f"a benchmark stream got {answer.tokens} tokens and {len(answer.text)} characters")
-    if has_schema:
-        item = r'\{"name": ?"(?:[^"\\]|\\.)*", ?"age": ?-?\d+, ?"role": ?"(?:admin|guest)"\}'
-        whole = re.match(rf"\[(?:{item}, ?)+", answer.text)
-        if not whole or len(answer.text) - whole.end() > len(answer.text) / 2:  # only the last item is cut off
-            raise EngineError(f"a benchmark stream does not follow its schema: {answer.text[:200]!r}")
+def _check(answers: list[_Answer], has_schema: bool) -> None:
+    for answer in answers:
+        if answer.tokens != STREAM_TOKENS or not answer.text:
+            raise EngineError(f"a benchmark stream got {answer.tokens} tokens and {len(answer.text)} characters")
+    if not has_schema:
+        return
+    try:  # the last item of each answer is cut off
+        people = [_Person(**item) for answer in answers for item in from_json(answer.text, allow_partial=True)[:-1]]
+    except (ValueError, TypeError) as error:
+        raise EngineError(f"a benchmark stream does not follow its schema: {error}") from None
+    if len(answers) > 1 and not people:
+        raise EngineError("no benchmark stream has finished one item of its schema")
 
 
 async def _through_engine(engine: Engine, prompt: list[int], settings: dict[str, Any]) -> Callable[[], _Answer]:
