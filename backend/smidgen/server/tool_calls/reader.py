@@ -24,7 +24,8 @@ class HiddenMarkers:
                 self._due.append((self._decoded, self._markers[token_id]))
             elif token_id not in self._special_ids:
                 self._decoded += len(self._detokenizer.add(token_id))
-        pieces, start = [], 0
+        pieces: list[str] = []
+        start = 0
         while self._due and (end := self._due[0][0] - self._passed) <= len(delta.text):
             pieces += delta.text[start:end], self._due.popleft()[1]
             start = end
