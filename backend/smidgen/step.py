@@ -9,8 +9,6 @@ SCRATCH_PAGE = 0  # padding tokens write here; no request is given it
 NO_ADAPTER = -1  # in place of a slot
 LAST_SAMPLED = -1  # stands for the token that the row sampled last, which the host has not seen yet
 
-Masks = dict[int, bytes]  # by place in a step's `sampled`: a bit for each token that may be drawn, the lowest first
-
 
 @dataclass(frozen=True)
 class Admission:

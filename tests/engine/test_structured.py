@@ -4,12 +4,16 @@ import asyncio
 import json
 import random
 import re
+import time
+from unittest import mock
 
 import jsonschema
 import psutil
 import pytest
+import torch
 
 from smidgen import Delta, Engine, InvalidRequest, Request, SamplingParams
+from smidgen.worker import masking
 from support.dense_adapters import PROMPT
 from support.schemas import SCHEMAS
 from support.server import wait_for
@@ -96,6 +100,21 @@ def test_grammars_that_are_wrong_impossible_or_slow_fail_alone(engine):
         assert isinstance(error, InvalidRequest) and re.search(cause, str(error)), (cause, error)
     assert len(free.token_ids) == 64 and free.token_ids[0] == alone.token_ids[0]
     assert re.fullmatch("[xy]{40}", fitting.text)
+
+
+def test_a_grammar_that_is_a_little_slow_at_every_token(monkeypatch):
+    def fill(matcher, bits, row):
+        time.sleep(0.2 * (row == 1))
+
+    monkeypatch.setattr(masking, "fill_next_token_bitmask", fill)
+    monkeypatch.setattr(masking, "fill_next_token_bitmask_par", lambda *_: time.sleep(0.2))
+    monkeypatch.setattr(masking, "_GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(masking, "complaint", lambda matcher: None)
+    quick, slow = masking.Follower(mock.Mock()), masking.Follower(mock.Mock())
+    masker = masking.Masker(256, torch.device("cpu"))
+    for _ in range(4):
+        masker.begin([quick, slow])()
+    assert (quick.complaint(), slow.complaint()) == (None, "it takes too long to follow")
 
 
 def test_callers_that_leave_and_a_checker_that_dies(engine):

@@ -22,6 +22,7 @@ class Adjustments:
     def __init__(self, rows: int, vocab_size: int, device: torch.device) -> None:
         self._device = device
         self._by_row: dict[int, _Adjustment] = {}
+        self._last_biases: tuple[tuple[list[int], list[int]], list[torch.Tensor]] | None = None
         # For rows with penalties: twice the times that each token was generated, plus 1 if the prompt has it.
         self._seen = torch.empty(rows, vocab_size, dtype=torch.int32, device=device)
 
@@ -30,6 +31,7 @@ class Adjustments:
         penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
         penalized = penalties != (1, 0, 0)
         self._by_row.pop(row, None)
+        self._last_biases = None
         if penalized or sampling.logit_bias or sampling.min_tokens:
             self._by_row[row] = _Adjustment(
                 penalties if penalized else None,
@@ -69,12 +71,25 @@ class Adjustments:
         return [index for index, row in enumerate(rows) if row in self._by_row and self._by_row[row].penalties]
 
     def _add_biases(self, logits: torch.Tensor, rows: list[int], positions: list[int]) -> None:
+        """Most steps have the same rows as the one before, and so the same biases."""
+        too_short = [
+            row
+            for row, position in zip(rows, positions, strict=True)
+            if row in self._by_row and position < self._by_row[row].may_stop_from
+        ]
+        if self._last_biases is None or self._last_biases[0] != (rows, too_short):
+            self._last_biases = (rows, too_short), self._upload_biases(rows, set(too_short), logits.shape[1])
+        if uploaded := self._last_biases[1]:
+            logits.view(-1).index_add_(0, uploaded[0], uploaded[1].view(torch.float32))
+
+    def _upload_biases(self, rows: list[int], too_short: set[int], width: int) -> list[torch.Tensor]:
+        """Places in the logits and their amounts' bits, unless there are none."""
         places, amounts = [], []
-        for index, (row, position) in enumerate(zip(rows, positions, strict=True)):
+        for index, row in enumerate(rows):
             if adjustment := self._by_row.get(row):
-                banned = adjustment.stop_ids[: None if position < adjustment.may_stop_from else 0]
-                places += [index * logits.shape[1] + tokens for tokens in (adjustment.biased_tokens, banned)]
+                banned = adjustment.stop_ids[: None if row in too_short else 0]
+                places += [index * width + tokens for tokens in (adjustment.biased_tokens, banned)]
                 amounts += [adjustment.biases, np.full(len(banned), -np.inf)]
-        if any(map(len, places)):
-            flat_places, bits = upload(self._device, np.concatenate(places), float_bits(np.concatenate(amounts)))
-            logits.view(-1).index_add_(0, flat_places, bits.view(torch.float32))
+        if not any(map(len, places)):
+            return []
+        return upload(self._device, np.concatenate(places), float_bits(np.concatenate(amounts)))

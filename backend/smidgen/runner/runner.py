@@ -13,8 +13,9 @@ from smidgen.ops import INVALID_TOKEN, PagedBatch
 from smidgen.runner.adapters import Adapters
 from smidgen.runner.graphs import DecodeGraphs
 from smidgen.runner.sampler import Sampler
+from smidgen.runner.token_filters import AwaitMasks
 from smidgen.runner.transfer import Download, upload
-from smidgen.step import LAST_SAMPLED, PAGE_SIZE, SCRATCH_PAGE, Masks, Step, StepResult
+from smidgen.step import LAST_SAMPLED, PAGE_SIZE, SCRATCH_PAGE, Step, StepResult
 
 SCORED_AT_ONCE = 128  # bounds the logits that prompt log-probabilities need
 
@@ -79,7 +80,7 @@ class Runner:
             tokens, batch, self.adapters.for_layers(self._slots) if self.adapters and self._slots else None
         )
 
-    def sample(self, step: Step, masks: Masks | None = None) -> Callable[[], StepResult]:
+    def sample(self, step: Step, masks: AwaitMasks | None = None) -> Callable[[], StepResult]:
         """Follows `forward` of the same step. The function returned waits for the device.
 
         Only rank 0 samples, and its result alone has anything in it.

@@ -7,10 +7,10 @@ import torch
 
 from smidgen.ops import Draws, Ops
 from smidgen.runner.adjustments import Adjustments
-from smidgen.runner.token_filters import GrammarMasks, keep_typical
+from smidgen.runner.token_filters import AwaitMasks, GrammarMasks, keep_typical
 from smidgen.runner.transfer import float_bits, upload
 from smidgen.sampling import SamplingParams
-from smidgen.step import Admission, Masks
+from smidgen.step import Admission
 
 COLDEST = 1e-5  # a lower temperature is greedy
 NO_LOGPROBS = -1
@@ -43,7 +43,7 @@ class Sampler:
         self._adjustments.admit(admission)
 
     def sample(
-        self, logits: torch.Tensor, rows: list[int], positions: list[int], masks: Masks | None = None
+        self, logits: torch.Tensor, rows: list[int], positions: list[int], masks: AwaitMasks | None = None
     ) -> dict[str, torch.Tensor]:
         """Choose the token at each row's position. The noise depends on the seed and that position alone."""
         at = np.array(rows)
@@ -57,7 +57,7 @@ class Sampler:
 
         self._adjustments.apply(logits, rows, positions)
         if masks:
-            self._masks.apply(logits, masks)
+            self._masks.apply(logits, masks())
         for place, row in enumerate(rows if self._typical else ()):
             if each := self._typical.get(row):
                 top_k_of_row = min(max(each.top_k, 0), self._vocab_size)

@@ -1,10 +1,19 @@
 """Filters that few requests have, which run in torch before the sampling kernel."""
 
-import numpy as np
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 
-from smidgen.runner.transfer import staged, upload
-from smidgen.step import Masks
+from smidgen.runner.transfer import upload
+
+
+class Masks(NamedTuple):
+    places: list[int]  # in a step's `sampled`
+    bits: torch.Tensor  # int32, in host memory that is staged; for each place, a bit for each token that may be drawn
+
+
+AwaitMasks = Callable[[], Masks]
 
 
 class GrammarMasks:
@@ -12,12 +21,11 @@ class GrammarMasks:
         self._bits = (1 << torch.arange(8)).to(device, torch.uint8)
 
     def apply(self, logits: torch.Tensor, masks: Masks) -> None:
-        packed = np.frombuffer(bytearray().join(masks.values()), np.uint8).reshape(len(masks), -1)
-        allowed = staged(packed, logits.device).to(logits.device, non_blocking=True)
-        if len(masks) < len(logits):
+        allowed = masks.bits.view(torch.uint8).to(logits.device, non_blocking=True)
+        if len(masks.places) < len(logits):
             everything = allowed.new_full((len(logits), allowed.shape[1]), 0xFF)
-            allowed = everything.index_copy_(0, upload(logits.device, list(masks))[0].long(), allowed)
-        banned = (allowed[:, :, None] & self._bits).logical_not().flatten(1)
+            allowed = everything.index_copy_(0, upload(logits.device, masks.places)[0].long(), allowed)
+        banned = (allowed.unsqueeze(2) & self._bits).logical_not().flatten(1)
         logits.masked_fill_(banned[:, : logits.shape[1]], -torch.inf)
 
 

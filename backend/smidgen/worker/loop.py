@@ -5,8 +5,9 @@ from collections.abc import Callable
 from smidgen.group import Group
 from smidgen.messages import DropAdapter, Load, Outputs
 from smidgen.runner.startup import Report, start_runner
+from smidgen.runner.token_filters import AwaitMasks
 from smidgen.scheduler import Scheduler
-from smidgen.step import PAGE_SIZE, Masks, Step, StepResult
+from smidgen.step import PAGE_SIZE, Step, StepResult
 from smidgen.worker.grammars import Grammars
 
 
@@ -58,16 +59,14 @@ class Loop:
             self._await_result = self.runner.sample(step, self._masks(deliver))
         return step is not None
 
-    def _masks(self, deliver: Callable[[Outputs], None]) -> Masks | None:
-        """They need the last step's tokens, and are made while the device runs this step's layers."""
-        if not self.grammars:
-            return None
-        masks, refused = self.grammars.masks(self.scheduler.sampled_requests())
-        for request_id in refused:
+    def _masks(self, deliver: Callable[[Outputs], None]) -> AwaitMasks | None:
+        """They need the last step's tokens, and are made while the device runs this step and the host queues more."""
+
+        def refuse(request_id: int, cause: str) -> None:
             self.abort(request_id)
-        if refused:
-            deliver(Outputs(refused=refused))
-        return masks
+            deliver(Outputs(refused={request_id: cause}))
+
+        return self.grammars.begin_masks(self.scheduler.sampled_requests(), refuse) if self.grammars else None
 
     def _settle(self, deliver: Callable[[Outputs], None]) -> None:
         if self._await_result:

@@ -65,7 +65,7 @@ def _obey(message: object, engine: EngineLink, loop: Loop) -> None:
         case Compiled() as grammar if loop.grammars and loop.grammars.follow(grammar):
             loop.scheduler.submit(grammar.request)
         case Vocabulary() as vocabulary:
-            loop.grammars = Grammars(vocabulary)
+            loop.grammars = Grammars(vocabulary, loop.runner.device)
         case Abort(request_id):
             loop.abort(request_id)
         case DropAdapter() as drop:
