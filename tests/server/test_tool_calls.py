@@ -13,6 +13,7 @@ from smidgen.engine.answer import Answer
 from smidgen.engine.tokenizer import Tokenizer
 from smidgen.grammar.matchers import compiled, complaint, grammar_of, grammar_tokenizer
 from smidgen.server.tool_calls import ToolUse
+from smidgen.server.tool_calls.tools import checked_tools
 from support.tool_forms import SCHEMAS, TOOLS, WRITINGS
 
 EOS = 255
@@ -311,6 +312,11 @@ def test_earlier_calls_are_shown_as_the_model_writes_them(tokenizer_of, form, to
         ids = [each["id"] for each in messages[1]["tool_calls"]]
         assert [each["tool_call_id"] for each in messages[:1:-1]] == ids and ids[0] != ids[1]
     assert HISTORY[1]["content"] is None and "tool_calls" not in messages[0]
+
+
+def test_a_schema_under_tgis_older_name_counts():
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+    assert checked_tools([{"function": {"name": "f", "arguments": schema}}])["f"].parameters == schema
 
 
 def test_a_chat_without_tools_is_left_alone(tokenizer_of):

@@ -22,7 +22,7 @@ from smidgen.server.tool_calls import CallPart, ToolUse
 from smidgen.server.v2 import json_object, merge_settings
 
 
-class _Body(CommonBody):
+class ChatBody(CommonBody):
     unsupported: ClassVar = {
         "add_special_tokens": (False,),
         "audio": (),
@@ -53,8 +53,8 @@ def chat(dataplane: DataPlane) -> Handler:
     async def handle(http: HttpRequest, raw: bytes) -> Json | Events:
         fields = json_object(raw, "the body")
         async with receiving(dataplane, fields.get("model")) as target:
-            body = parse_body(_Body, fields)
-            request, use = await asyncio.to_thread(_translate, body, target.predictor.engine.tokenizer, target.adapter)
+            body = parse_body(ChatBody, fields)
+            request, use = await asyncio.to_thread(translate, body, target.predictor.engine.tokenizer, target.adapter)
             requests = choices.copies(request, body.n)
         call = Call(dataplane, target, http, body, requests, body.n)
         writers = [_Choice(call, body, use, index) for index in range(body.n)]
@@ -70,7 +70,7 @@ def chat(dataplane: DataPlane) -> Handler:
     return handle
 
 
-def _translate(body: _Body, tokenizer: Tokenizer, adapter: str | None) -> tuple[Request, ToolUse]:
+def translate(body: ChatBody, tokenizer: Tokenizer, adapter: str | None) -> tuple[Request, ToolUse]:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true")
     settings: Json = {"max_tokens": None, "logprobs": body.top_logprobs if body.logprobs else None}
@@ -92,7 +92,7 @@ def _translate(body: _Body, tokenizer: Tokenizer, adapter: str | None) -> tuple[
 
 
 class _Choice:
-    def __init__(self, call: Call, body: _Body, use: ToolUse, index: int) -> None:
+    def __init__(self, call: Call, body: ChatBody, use: ToolUse, index: int) -> None:
         self._call, self._body, self._index = call, body, index
         self._reader = use.reader()
         self._has_begun = False

@@ -34,7 +34,7 @@ class Tokenizing:
     async def chat_tokenize(self, call: Request, body: bytes) -> Response:
         fields = json_object(body, "the body")
         tokenizer = await self._tokenizer(call, fields.get("model"))
-        request, _ = await asyncio.to_thread(chats._translate, parse_body(chats._Body, fields), tokenizer, None)
+        request, _ = await asyncio.to_thread(chats.translate, parse_body(chats.ChatBody, fields), tokenizer, None)
         tokens = await self._tokens(tokenizer, request.prompt or "", add_special_tokens=True)
         return _response({"tokenize_response": tokens, "templated_text": request.prompt})
 

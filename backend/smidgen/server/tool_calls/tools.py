@@ -44,6 +44,8 @@ def function_of(value: Any, where: str) -> dict[str, Any]:
 
 def _tool(given: Any, where: str) -> Tool:
     function = {key: value for key, value in function_of(given, where).items() if value is not None}
+    if "arguments" in function:  # TGI's older name
+        function = {"parameters": function.pop("arguments")} | function
     if not _NAME.fullmatch(name := function["name"]):
         raise InvalidRequest(
             f"{where}.function.name must be 1 to 128 letters, digits and _ - . : /, not {reprlib.repr(name)}"
