@@ -36,7 +36,7 @@ class Listener(Protocol):
 class Supervisor:
     def __init__(self, listener: Listener) -> None:
         self.restarts = 0
-        self._listener = listener
+        self._listener, self._name = listener, ""
         self._workers: Workers | None = None
         self._lock = threading.Lock()
         self._stopped = threading.Event()

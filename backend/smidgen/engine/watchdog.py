@@ -124,9 +124,8 @@ class Watchdog:
         if not (all(activity.ready for activity in self.ranks) and (ready := self.ranks[0].ready)):
             return None
         limit = self._config.step_timeout or _STEP_SECONDS["cpu" if ready.device == "cpu" else "gpu"]
-        if all(
-            activity.stuck_for <= max(limit, _SILENT_SECONDS * (activity.pulse.task is None)) for activity in self.ranks
-        ):
+        # An idle rank's time runs from its last pulse, which may be longer ago than a very short limit.
+        if not any(each.stuck_for > limit and (each.pulse.task or each.is_silent) for each in self.ranks):
             return None
         # The ranks wait for each other. One that is silent is the likeliest cause, and then one that is behind.
         rank = max(range(len(self.ranks)), key=self._suspicion)
