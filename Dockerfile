@@ -1,5 +1,7 @@
-# docker build -t smidgen:0.1.0 .                              for NVIDIA GPUs; it also runs on a CPU
-# docker build -t smidgen:0.1.0-cpu --build-arg DEVICE=cpu .   without CUDA's libraries
+# For NVIDIA GPUs; it also runs on a CPU:
+#   docker build -t smidgen:0.1.0 .
+# Without CUDA's libraries. URL is the index of CPU wheels that PyTorch's install page gives, or your mirror of it:
+#   docker build -t smidgen:0.1.0-cpu --build-arg TORCH_CPU_INDEX=URL .
 FROM python:3.11-slim-bookworm
 
 # Triton compiles its launchers with the C compiler at run time. CUDA itself comes in torch's wheels.
@@ -11,17 +13,16 @@ RUN apt-get update \
     && useradd --uid 1000 --user-group --home-dir /data --no-create-home smidgen \
     && install --directory --owner 1000 --group 0 --mode 0775 /data
 
-ARG DEVICE=gpu
-ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+ARG TORCH_CPU_INDEX=
 WORKDIR /opt/smidgen
 
 COPY requirements-image.txt ./
-RUN case "$DEVICE" in \
-        gpu) cp requirements-image.txt pins.txt ;; \
-        cpu) grep -vE '^(cuda|nvidia)-' requirements-image.txt > pins.txt \
-            && pip install --no-cache-dir --no-deps --index-url "$TORCH_CPU_INDEX" "$(grep '^torch==' pins.txt)" ;; \
-        *) echo "DEVICE must be gpu or cpu, not $DEVICE" >&2; exit 1 ;; \
-    esac \
+RUN if [ -z "$TORCH_CPU_INDEX" ]; then \
+        cp requirements-image.txt pins.txt; \
+    else \
+        grep -vE '^(cuda|nvidia)-' requirements-image.txt > pins.txt \
+        && pip install --no-cache-dir --no-deps --index-url "$TORCH_CPU_INDEX" "$(grep '^torch==' pins.txt)"; \
+    fi \
     && pip install --no-cache-dir --no-deps --requirement pins.txt
 
 COPY pyproject.toml README.md LICENSE ./

@@ -1,4 +1,5 @@
-# Builds both variants of the image and tries each on the CPU. Nothing is pushed.
+# Builds the image and tries it on the CPU. Nothing is pushed.
+# The CPU variant is built too where the repository has the variable TORCH_CPU_INDEX.
 name: image
 
 on:
@@ -17,14 +18,16 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        device: [cpu, gpu]
+        device: ${{ fromJSON(vars.TORCH_CPU_INDEX && '["cpu", "gpu"]' || '["gpu"]') }}
     steps:
       - uses: actions/checkout@v4
       - name: Make room for CUDA's libraries
         if: matrix.device == 'gpu'
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - name: Build
-        run: docker build --tag smidgen --build-arg DEVICE=${{ matrix.device }} .
+        env:
+          TORCH_CPU_INDEX: ${{ matrix.device == 'cpu' && vars.TORCH_CPU_INDEX || '' }}
+        run: docker build --tag smidgen --build-arg TORCH_CPU_INDEX .
       - name: Serve the small model, confined as the chart confines it
         run: |
           docker run --detach --name smidgen --publish 127.0.0.1:8080:8080 \
