@@ -37,6 +37,10 @@ class Prefixing(smidgen.Predictor):
     async def preprocess(self, request, headers=None):
         if "x-prefix" in headers:
             request.prompt = headers["x-prefix"] + request.prompt
+        if "x-append" in headers:
+            request.prompt_ids.append(97)
+        if "x-swap" in headers:
+            request = smidgen.Request(request.prompt.swapcase(), sampling=request.sampling)
         return await super().preprocess(request, headers)
 """
 PROMPT = "Déjà vu"
@@ -64,6 +68,7 @@ def reference(tmp_path_factory):
     for name, place in {"sql": "sql", "team/late": "found/team/late"}.items():
         models[name] = write_adapter(model, root / "tiny" / place, target_modules="all-linear")
     config = "model: ./model\ndtype: float32\nadapters: {sql: ./sql}\nadapter_sources: [./found]"
+    config += f"\nmax_concurrent_requests: 100\nmax_prompt_tokens: {CONTEXT - 1}"
     (root / "tiny" / "config.yaml").write_text(config)
     return SimpleNamespace(root=root, models=models, tokenizer=AutoTokenizer.from_pretrained(folder))
 
@@ -125,17 +130,26 @@ def test_models_are_listed_with_their_adapters(client, server, prefix):
     assert cards == [("tiny", None, CONTEXT), ("sql", "tiny", CONTEXT)]
     assert client.models.retrieve("sql").parent == "tiny"
     assert client.completions.create(prompt=PROMPT, **GREEDY).usage.completion_tokens == 12
-    with pytest.raises(openai.NotFoundError, match="there is no model 'a/b'; this server has tiny") as caught:
+    with pytest.raises(openai.NotFoundError) as caught:
         client.models.retrieve("a/b")
-    assert caught.value.code == "model_not_found"
+    assert "there is no model 'a/b'; this server has tiny" in caught.value.response.text
+    assert caught.value.code == (None if prefix == "/v1" else "model_not_found")
     with pytest.raises(openai.NotFoundError, match=f"POST {prefix}/embeddings is not served") as caught:
         client.embeddings.create(model="tiny", input="a")
     assert (caught.value.type, caught.value.code) == ("invalid_request_error", None)
 
 
+def test_the_url_may_name_the_model(server):
+    hub_client = huggingface_hub.InferenceClient(server.url("/?model=sql"), token="none")
+    assert hub_client.chat_completion(MESSAGES, max_tokens=1).model == "sql"
+    assert server.post("/invocations?model=sql", {"prompt": "a", "max_tokens": 1}).json()["model"] == "sql"
+    assert "different models" in server.post("/v1/completions?model=sql", {"prompt": "a", "model": "tiny"}).text
+
+
 def test_kserves_v1_fields_stay(server):
     assert server.get("/v1/models").json()["models"] == ["tiny"]
     assert server.get("/v1/models/tiny").json().items() >= {"name": "tiny", "ready": True}.items()
+    assert server.get("/v1/models/other").json() == {"error": "there is no model 'other'; this server has tiny"}
     assert server.post("/v1/models/tiny:predict", {}).status_code == 501
 
 
@@ -243,6 +257,35 @@ def test_what_preprocess_adds_is_never_echoed(client):
     assert client.completions.create(**asked).choices[0].text == "ab" + continuation
     with pytest.raises(openai.BadRequestError, match="preprocess changes the prompt"):
         client.completions.create(**asked, logprobs=1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_scores_are_never_shown_beside_other_tokens_than_were_scored(client, server, stream):
+    asked = GREEDY | {"echo": True, "logprobs": 0, "stream": stream, "extra_headers": {"x-swap": "1"}}
+    assert list(client.completions.create(prompt="12", **asked))
+    with pytest.raises(openai.APIError, match="preprocess changes the prompt"):
+        list(client.completions.create(prompt=["12", "ab"], **asked))
+    body = {"inputs": "ab", "parameters": {"max_new_tokens": 1, "decoder_input_details": True}}
+    assert "changes the prompt" in server.post("/generate", body, headers={"x-swap": "1"}).json()["error"]
+
+
+def test_a_hook_changes_only_its_own_answers_ids(server):
+    body = {"input_ids": [5, 6], "n": 3, "max_tokens": 1, "return_num_input_tokens": True}
+    assert server.post("/v2/models/tiny/generate", body, headers={"x-append": "1"}).json()["num_input_tokens"] == 3
+
+
+@pytest.mark.parametrize(
+    ("fields", "message", "code"),
+    [
+        ({"prompt": "a", "n": 101}, "asks for 101 answers, and tiny takes at most 100", None),  # and not a 429
+        ({"prompt": [1] * 2**16, "n": 65}, "4194304 token ids in all, not 4259840", None),
+        ({"prompt": [1] * CONTEXT}, "max_prompt_tokens is 511", "context_length_exceeded"),
+    ],
+)
+def test_a_call_that_can_never_fit(server, fields, message, code):
+    response = server.post("/v1/completions", fields)
+    assert (response.status_code, response.json()["error"]["code"]) == (400, code)
+    assert message in response.json()["error"]["message"]
 
 
 def test_prompt_logprobs_are_in_vllms_form(client, reference):

@@ -310,6 +310,7 @@ def test_an_adapter_outside_the_sources_is_refused(lorax_client, folder):
         ({"max_new_tokens": 0}, "parameters.max_new_tokens"),
         ({"max_new_tokens": True}, "parameters.max_new_tokens"),
         ({"max_new_tokens": 500}, "max_new_tokens must be at most"),
+        ({"max_tokens": 5}, "parameters.max_tokens: extra inputs"),
         ({"temperature": -1}, "parameters.temperature"),
         ({"top_p": 1.5}, "top_p must be"),
         ({"top_n_tokens": 21}, "parameters.top_n_tokens"),

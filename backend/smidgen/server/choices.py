@@ -2,30 +2,40 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncGenerator, Sequence
+import functools
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 
 from smidgen.errors import InvalidRequest
 from smidgen.request import Delta, Request
-from smidgen.server.dataplane import DataPlane
+from smidgen.server.dataplane import DataPlane, most_open_requests
 from smidgen.server.predictor import Headers, Predictor
 
 MAX_CHOICES = 128  # in one call
+MAX_PROMPT_IDS = 2**22  # of all its answers together, since each answer's are checked on the event loop
+
+OnRequest = Callable[[int, Request], None]  # DataPlane.answer's, with the request's place
 
 
-def copies(request: Request, count: int) -> list[Request]:
-    """The first draws as the request would alone. The others take the next seeds, or they would all be alike."""
-    check_count(count)
-    requests = [copy.copy(request) for _ in range(count)]
-    if (seed := request.sampling.seed) is not None:
-        for index, each in enumerate(requests[1:], 1):
-            each.sampling = request.sampling.replace(seed=seed + index)
-    return requests
+def copies(prompts: Sequence[Request], count: int) -> list[Request]:
+    """`count` of each, side by side.
+
+    The first draws as the request would alone. The others take the next seeds, or they would all be alike.
+    """
+    if (answers := len(prompts) * count) > MAX_CHOICES:
+        raise InvalidRequest(f"one call may ask for at most {MAX_CHOICES} answers, not {answers}")
+    if (ids := count * sum(len(each.prompt_ids or ()) for each in prompts)) > MAX_PROMPT_IDS:
+        raise InvalidRequest(f"the prompts of a call's answers may have {MAX_PROMPT_IDS} token ids in all, not {ids}")
+    return [copy_of(prompt, index) for prompt in prompts for index in range(count)]
 
 
-def check_count(count: int) -> None:
-    if count > MAX_CHOICES:
-        raise InvalidRequest(f"one call may ask for at most {MAX_CHOICES} answers, not {count}")
+def copy_of(request: Request, seeds_on: int = 0) -> Request:
+    """One that a hook may change, ids and all."""
+    other = copy.copy(request)
+    other.prompt_ids = copy.copy(request.prompt_ids)
+    if seeds_on and (seed := request.sampling.seed) is not None:
+        other.sampling = request.sampling.replace(seed=seed + seeds_on)
+    return other
 
 
 def best_first(answers: Sequence[Delta]) -> list[int]:
@@ -35,27 +45,45 @@ def best_first(answers: Sequence[Delta]) -> list[int]:
 
 
 async def whole_answers(
-    dataplane: DataPlane, predictor: Predictor, requests: Sequence[Request], headers: Headers
+    dataplane: DataPlane,
+    predictor: Predictor,
+    requests: Sequence[Request],
+    headers: Headers,
+    on_request: OnRequest | None = None,
 ) -> list[Delta]:
-    answers = {index: delta async for index, delta in answer_all(dataplane, predictor, requests, headers, stream=False)}
+    deltas = answer_all(dataplane, predictor, requests, headers, stream=False, on_request=on_request)
+    answers = {index: delta async for index, delta in deltas}
     return [answers[index] for index in range(len(requests))]
 
 
 async def answer_all(
-    dataplane: DataPlane, predictor: Predictor, requests: Sequence[Request], headers: Headers, stream: bool
+    dataplane: DataPlane,
+    predictor: Predictor,
+    requests: Sequence[Request],
+    headers: Headers,
+    stream: bool,
+    on_request: OnRequest | None = None,
 ) -> AsyncGenerator[tuple[int, Delta], None]:
     """Each Delta as it comes, with the place of its request. The first failure ends them all."""
-    check_count(len(requests))
+
+    def answer(index: int) -> AsyncGenerator[Delta, None]:
+        told = functools.partial(on_request, index) if on_request else None
+        return dataplane.answer(predictor, requests[index], headers, stream, told)
+
     if len(requests) == 1:
-        async with aclosing(dataplane.answer(predictor, requests[0], headers, stream)) as deltas:
+        async with aclosing(answer(0)) as deltas:
             async for delta in deltas:
                 yield 0, delta
         return
+    if len(requests) > (most := most_open_requests(predictor)):  # a 429 would be tried again, and never pass
+        raise InvalidRequest(
+            f"this call asks for {len(requests)} answers, and {predictor.name} takes at most {most} requests at once"
+        )
     news: asyncio.Queue[tuple[int, Delta] | Exception | None] = asyncio.Queue(1)
 
     async def pass_on(index: int) -> None:
         try:
-            async with aclosing(dataplane.answer(predictor, requests[index], headers, stream)) as deltas:
+            async with aclosing(answer(index)) as deltas:
                 async for delta in deltas:
                     await news.put((index, delta))
         except Exception as error:

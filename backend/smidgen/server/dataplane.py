@@ -1,7 +1,7 @@
 """The server's models and their state, as both transports see them."""
 
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager
 from importlib import metadata
 from typing import Any, NamedTuple
@@ -71,8 +71,14 @@ class DataPlane(sdk.DataPlane):
     def models_with_adapter(self, name: str) -> list[str]:
         return [model for model, predictor in self.predictors.items() if name in predictor.engine.adapter_names]
 
-    def meant_by(self, name: str | None) -> str:
-        """Other protocols' clients send no name, or a placeholder, or the hub id that the server was started with."""
+    def meant_by(self, name: str | None, in_query: str | None = None) -> str:
+        """Other protocols' clients send no name, or a placeholder, or the hub id that the server was started with.
+
+        `in_query` is the name in the URL, which is all that some of them let a user choose.
+        """
+        if in_query and name and name not in (in_query, *_PLACEHOLDER_NAMES):
+            raise InvalidRequest("the body and the query name different models")
+        name = in_query or name
         if name and (self.has_model(name) or self.models_with_adapter(name)):
             return name
         models = [*self.predictors, *(self.failures.keys() - self.predictors.keys())]
@@ -122,14 +128,20 @@ class DataPlane(sdk.DataPlane):
             raise
 
     async def answer(
-        self, predictor: Predictor, request: Request, headers: Headers, stream: bool
+        self,
+        predictor: Predictor,
+        request: Request,
+        headers: Headers,
+        stream: bool,
+        on_request: Callable[[Request], None] | None = None,
     ) -> AsyncGenerator[Delta, None]:
         """The one way in, for every protocol. Unless `stream` is set, there is exactly one Delta.
 
         Close it (contextlib.aclosing) unless it is read to its end: until then, it has a place in the queue.
+        `on_request` sees the request as it came, and again as preprocess left it.
         """
         traffic = self.traffic[predictor.name]
-        record = Record(predictor.name, traffic, predictor)
+        record = Record(predictor.name, traffic, predictor, on_request)
         record.on_request(request)
         try:
             with self._place_in_queue(predictor, traffic):
@@ -195,6 +207,11 @@ class DataPlane(sdk.DataPlane):
             "outputs": predictor.get_output_types(),
             "properties": _properties(info) if (info := self.info(predictor.name)) else {},
         }
+
+
+def most_open_requests(predictor: Predictor) -> int:
+    places = predictor.engine.info.max_batch_size + predictor.config.max_queue
+    return min(places, predictor.config.max_concurrent_requests or places)
 
 
 async def _is_healthy(predictor: Predictor) -> bool:

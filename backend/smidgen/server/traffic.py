@@ -3,6 +3,7 @@
 import bisect
 import logging
 import time
+from collections.abc import Callable
 from typing import Any, get_args
 
 from smidgen import logs
@@ -62,10 +63,17 @@ class Traffic:
 class Record:
     """One request. It holds no text of the caller's but an adapter's name that has proved real."""
 
-    def __init__(self, model: str | None, traffic: Traffic, predictor: Predictor | None) -> None:
+    def __init__(
+        self,
+        model: str | None,
+        traffic: Traffic,
+        predictor: Predictor | None,
+        also_tell: Callable[[Request], None] | None = None,
+    ) -> None:
         self._model = model
         self._traffic = traffic
         self._predictor = predictor
+        self._also_tell = also_tell
         self._asked_adapter = ""
         self._began = time.monotonic()
         self._first_token_at = self._last_token_at = 0.0
@@ -78,6 +86,8 @@ class Record:
 
     def on_request(self, request: Request) -> None:
         self.asks_for(OTHER_ADAPTERS if request.sampling.merged_adapters else request.sampling.lora_name)
+        if self._also_tell:
+            self._also_tell(request)
 
     def on_delta(self, delta: Delta) -> None:
         self._finish_reason = delta.finish_reason

@@ -11,7 +11,7 @@ from smidgen.server.v2 import Call, Outputs
 
 
 async def whole_response(dataplane: DataPlane, predictor: Predictor, call: Call, headers: Headers) -> Outputs:
-    answers = await choices.whole_answers(dataplane, predictor, choices.copies(call.request, call.best_of), headers)
+    answers = await choices.whole_answers(dataplane, predictor, choices.copies([call.request], call.best_of), headers)
     if call.best_of > call.n:
         answers.sort(key=lambda answer: -sum(answer.logprobs))  # vLLM ranks by the sum, where others take the mean
     return _side_by_side([await call.outputs(answers[index], predictor.token_text, index) for index in range(call.n)])
@@ -24,7 +24,7 @@ async def responses(
     if not call.stream:
         yield await whole_response(dataplane, predictor, call, headers), True
         return
-    requests = choices.copies(call.request, call.n)
+    requests = choices.copies([call.request], call.n)
     unfinished = set(range(call.n))
     idle = [await call.outputs(Delta(), predictor.token_text, index, echo=False) for index in range(call.n)]
     async with aclosing(choices.answer_all(dataplane, predictor, requests, headers, stream=True)) as deltas:

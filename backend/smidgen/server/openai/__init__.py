@@ -21,7 +21,6 @@ def routes(dataplane: DataPlane) -> list[Route]:
     endpoints = [
         ("GET", "/models", list_models(dataplane)),
         ("GET", "/models/", list_models(dataplane)),
-        ("GET", "/models/{name:path}", describe_model(dataplane)),
         ("POST", "/completions", completions(dataplane)),
         ("POST", "/chat/completions", chat(dataplane)),
     ]
@@ -29,6 +28,12 @@ def routes(dataplane: DataPlane) -> list[Route]:
         Route(prefix + path, Endpoint(handler, openai_error), methods=[method])
         for prefix in ("/v1", "/openai/v1")
         for method, path, handler in endpoints
+    ]
+    describe = describe_model(dataplane)
+    served += [
+        # This one is KServe's V1 too, whose callers read `error` as a string.
+        Route("/v1/models/{name:path}", Endpoint(describe), methods=["GET"]),
+        Route("/openai/v1/models/{name:path}", Endpoint(describe, openai_error), methods=["GET"]),
     ]
     others = Endpoint(_refuse, openai_error)
     return served + [Route(prefix + "/{rest:path}", others, methods=_METHODS) for prefix in ("/v1", "/openai")]

@@ -1,7 +1,6 @@
 """Runs the requests of one call, and puts their choices in OpenAI's envelope, whole or as chunks."""
 
 import asyncio
-import copy
 import dataclasses
 import functools
 import time
@@ -13,7 +12,6 @@ from typing import TypeVar
 from starlette.requests import Request as HttpRequest
 
 from smidgen.engine.adapters.registry import AdapterRefused
-from smidgen.errors import InvalidRequest
 from smidgen.messages import FinishReason
 from smidgen.request import Delta, Request
 from smidgen.server import choices, request_ids
@@ -21,6 +19,7 @@ from smidgen.server.dataplane import DataPlane, Target
 from smidgen.server.http_endpoint import Events, Json
 from smidgen.server.openai.errors import ModelNotFound
 from smidgen.server.openai.settings import CommonBody
+from smidgen.server.own_prompts import OwnPrompts
 
 T = TypeVar("T")
 ChunkWriter = Callable[[Delta], Awaitable[Json]]  # of one request; gives a chunk's fields beside its envelope
@@ -42,26 +41,27 @@ class Call:
         only_prompt: bool = False,
     ) -> None:
         """Each prompt has `per_prompt` requests, side by side. `only_prompt` drops what they generate."""
-        self.requests = requests  # as the caller gave them; a hook may change the copies that run
-        self._running = [dataclasses.replace(each, prompt_ids=copy.copy(each.prompt_ids)) for each in requests]
+        self._requests = requests
+        self.prompts = OwnPrompts(target.predictor.engine, requests, per_prompt)
         self.tokenizer = target.predictor.engine.tokenizer
         self._dataplane, self._target, self._headers = dataplane, target, dict(http.headers)
         self._stream_options, self._per_prompt, self._only_prompt = body.stream_options, per_prompt, only_prompt
         self._id = request_ids.name_request(http.headers.get(request_ids.HEADER), body.request_id)
-        self._prompt_ids: dict[int, list[int]] = {}
 
     def envelope(self, id_prefix: str, kind: str) -> Json:
         return {
             "id": f"{id_prefix}-{self._id}",
             "object": kind,
             "created": int(time.time()),
-            "model": self.requests[0].sampling.lora_name or self._target.name,
+            "model": self.prompts.given(0).sampling.lora_name or self._target.name,
             "system_fingerprint": _fingerprint(),
         }
 
     async def whole_answers(self) -> list[Delta]:
         with self._naming_a_wrong_model():
-            answers = await choices.whole_answers(self._dataplane, self._target.predictor, self._running, self._headers)
+            answers = await choices.whole_answers(
+                self._dataplane, self._target.predictor, self._requests, self._headers, self.prompts.on_request
+            )
         return list(map(_without_answer, answers)) if self._only_prompt else answers
 
     def usage(self, answers: Sequence[Delta]) -> Json:
@@ -75,7 +75,14 @@ class Call:
             envelope = envelope | {"usage": None}
         prompt_tokens, answer_tokens = [0] * len(writers), [0] * len(writers)
         events: list[Json | str] = [envelope | {"choices": [choice]} for choice in opening]
-        deltas = choices.answer_all(self._dataplane, self._target.predictor, self._running, self._headers, stream=True)
+        deltas = choices.answer_all(
+            self._dataplane,
+            self._target.predictor,
+            self._requests,
+            self._headers,
+            stream=True,
+            on_request=self.prompts.on_request,
+        )
         with self._naming_a_wrong_model():
             async with aclosing(deltas):
                 async for index, delta in deltas:
@@ -93,16 +100,6 @@ class Call:
             usage = _usage(sum(prompt_tokens[:: self._per_prompt]), sum(answer_tokens))
             events.append(envelope | {"choices": [], "usage": usage})
         yield [*events, DONE]
-
-    async def prompt_ids(self, index: int, first: Delta) -> list[int]:
-        """Of that request's prompt as the caller gave it. What preprocess makes of it is not the caller's to see."""
-        prompt = index // self._per_prompt
-        if prompt not in self._prompt_ids:
-            prepared = await self._target.predictor.engine.prepare(self.requests[index])
-            self._prompt_ids[prompt] = prepared.prompt_ids or []
-        if len(self._prompt_ids[prompt]) != first.num_prompt_tokens:
-            raise InvalidRequest("this model's preprocess changes the prompt, so its tokens cannot be returned")
-        return self._prompt_ids[prompt]
 
     @contextmanager
     def _naming_a_wrong_model(self) -> Iterator[None]:

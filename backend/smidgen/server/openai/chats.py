@@ -52,10 +52,10 @@ class ChatBody(CommonBody):
 def chat(dataplane: DataPlane) -> Handler:
     async def handle(http: HttpRequest, raw: bytes) -> Json | Events:
         fields = json_object(raw, "the body")
-        async with receiving(dataplane, fields.get("model")) as target:
+        async with receiving(dataplane, http, fields.get("model")) as target:
             body = parse_body(ChatBody, fields)
             request, use = await asyncio.to_thread(translate, body, target.predictor.engine.tokenizer, target.adapter)
-            requests = choices.copies(request, body.n)
+            requests = choices.copies([request], body.n)
         call = Call(dataplane, target, http, body, requests, body.n)
         writers = [_Choice(call, body, use, index) for index in range(body.n)]
         if body.stream:
@@ -122,9 +122,9 @@ class _Choice:
     async def of_prompt(self, first: Delta) -> Json:
         fields: Json = {}
         if self._body.return_token_ids:
-            fields["prompt_token_ids"] = await self._call.prompt_ids(self._index, first)
+            fields["prompt_token_ids"] = await self._call.prompts.ids(self._index, first)
         if self._body.prompt_logprobs is not None:
-            ids, tokenizer = await self._call.prompt_ids(self._index, first), self._call.tokenizer
+            ids, tokenizer = await self._call.prompts.ids(self._index, first), self._call.tokenizer
             fields["prompt_logprobs"] = await written(lambda: prompt_logprobs(tokenizer, ids, first), len(ids))
         return fields
 

@@ -11,6 +11,7 @@ _KINDS = {
 }
 # A message about one field begins with its name.
 _FIELD = re.compile(r"([a-z_]+(?:\.\w+)*)(?::| must | is not supported| other than | needs )")
+_TOO_LONG = re.compile(r"(max_context|max_prompt_tokens) is \d")
 
 
 class ModelNotFound(NotFound):
@@ -25,6 +26,6 @@ def openai_error(error: Exception, status: Status) -> tuple[int, Json]:
         param, code = "model", "model_not_found"
     elif status.http == 400:
         param = field[1] if (field := _FIELD.match(status.message)) else None
-        if "max_context is" in status.message:  # frameworks shorten the conversation when they see this code
+        if _TOO_LONG.search(status.message):  # frameworks shorten the conversation when they see this code
             code = "context_length_exceeded"
     return status.http, {"error": {"message": status.message, "type": kind, "param": param, "code": code}}

@@ -31,14 +31,13 @@ class _Body(CommonBody):
 def completions(dataplane: DataPlane) -> Handler:
     async def handle(http: HttpRequest, raw: bytes) -> Json | Events:
         fields = json_object(raw, "the body")
-        async with receiving(dataplane, fields.get("model")) as target:
+        async with receiving(dataplane, http, fields.get("model")) as target:
             body = parse_body(_Body, fields)
             settings, per_prompt = body.settings(target.adapter), _answers_per_prompt(body)
             if only_prompt := body.echo and settings.get("max_tokens") == 0:
                 settings["max_tokens"] = 1  # the least that the engine does
             sampling, prompts = _sampling(body, settings, per_prompt), _prompts(body.prompt)
-            choices.check_count(len(prompts) * per_prompt)
-            requests = [each for prompt in prompts for each in choices.copies(_request(prompt, sampling), per_prompt)]
+            requests = choices.copies([_request(prompt, sampling) for prompt in prompts], per_prompt)
         call = Call(dataplane, target, http, body, requests, per_prompt, only_prompt)
         envelope = call.envelope("cmpl", "text_completion")
         if body.stream:
@@ -56,7 +55,7 @@ class _Choice:
 
     def __init__(self, call: Call, body: _Body, place: int, index: int) -> None:
         self._call, self._body, self._place, self._index = call, body, place, index
-        self._request = call.requests[place]
+        self._request = call.prompts.given(place)
         self._logprobs = None
         if body.logprobs is not None:
             self._logprobs = CompletionLogprobs(call.tokenizer, self._request.sampling.skip_special_tokens)
@@ -86,7 +85,7 @@ class _Choice:
             body.return_token_ids or body.prompt_logprobs is not None or (body.echo and (self._logprobs or not text))
         ):
             return {"text": text} if body.echo else {}
-        ids = await self._call.prompt_ids(self._place, first)
+        ids = await self._call.prompts.ids(self._place, first)
 
         def write() -> Json:
             fields: Json = {"prompt_token_ids": ids} if body.return_token_ids else {}

@@ -8,7 +8,8 @@ from smidgen.server.status import Status
 _STATUSES = {400: 422, 500: 424}
 _TYPES = {401: "unauthorized", 404: "not_found", 424: "generation", 429: "overloaded", 503: "healthcheck"}
 _THEIR_NAMES = {"max_tokens": "max_new_tokens", "structured_outputs": "grammar", "lora_name": "adapter_id"}
-_OUR_NAME = re.compile(rf"\b({'|'.join(_THEIR_NAMES)})\b")
+# Not in a quoted value or the path of a field, which are the caller's own words.
+_OUR_NAME = re.compile(rf"(?<![\w./'-])({'|'.join(_THEIR_NAMES)})\b")
 
 
 def tgi_error(error: Exception, status: Status) -> tuple[int, Json]:

@@ -13,6 +13,7 @@ from smidgen.request import Delta, Request
 from smidgen.server import choices
 from smidgen.server.dataplane import DataPlane, Target
 from smidgen.server.http_endpoint import Events, parse_body
+from smidgen.server.own_prompts import OwnPrompts
 from smidgen.server.predictor import Predictor
 from smidgen.server.tgi.json_pieces import json_pieces
 from smidgen.server.tgi.parameters import Body, requests_of
@@ -26,10 +27,7 @@ def model_named(dataplane: DataPlane, call: HttpRequest, in_body: object = None)
     """These protocols name no model, so a server with several takes `model` in the body or the query."""
     if not isinstance(in_body, str | None):
         raise InvalidRequest("model must be a string")
-    in_query = call.query_params.get("model")
-    if in_body and in_query and in_body != in_query:
-        raise InvalidRequest("the body and the query name different models")
-    return dataplane.meant_by(in_body or in_query)
+    return dataplane.meant_by(in_body, call.query_params.get("model"))
 
 
 class Generating:
@@ -70,10 +68,12 @@ class Generating:
         self, call: HttpRequest, predictor: Predictor, requests: list[Request], reply: Reply, in_list: bool
     ) -> Response:
         began = time.monotonic()
-        as_sent = Request(requests[0].prompt, sampling=requests[0].sampling)  # a hook may change the others
-        answers = await choices.whole_answers(self._dataplane, predictor, requests, dict(call.headers))
+        prompts = OwnPrompts(predictor.engine, requests, len(requests))
+        answers = await choices.whole_answers(
+            self._dataplane, predictor, requests, dict(call.headers), prompts.on_request
+        )
         order = choices.best_first(answers)
-        best, prefill_ids = answers[order[0]], await _prefill_ids(predictor, as_sent, answers[0])
+        best, prefill_ids = answers[order[0]], await _prefill_ids(prompts, answers)
 
         def content() -> bytes:
             whole = reply.whole([requests[place] for place in order], [answers[place] for place in order], prefill_ids)
@@ -90,13 +90,13 @@ def _reply(body: Body, target: Target, echo_by_default: bool = False) -> Reply:
     return Reply(given, body.inputs if echoes else "", target.predictor.engine.tokenizer)
 
 
-async def _prefill_ids(predictor: Predictor, request: Request, answer: Delta) -> list[int]:
-    """Those of the caller's own prompt, since what a hook adds to it may not be for the caller to see."""
-    if request.sampling.prompt_logprobs is None:
-        return []
-    ids = (await predictor.engine.prepare(request)).prompt_ids or []
-    if len(ids) != len(answer.prompt_logprobs) + 1:
-        raise InvalidRequest("decoder_input_details cannot be given, since this model's Predictor changes the prompt")
+async def _prefill_ids(prompts: OwnPrompts, answers: list[Delta]) -> list[int]:
+    ids: list[int] = []
+    if prompts.given(0).sampling.prompt_logprobs is not None:
+        for place, answer in enumerate(answers):
+            ids = await prompts.ids(place, answer)
+            if len(ids) != len(answer.prompt_logprobs) + 1:
+                raise InvalidRequest("decoder_input_details cannot be given: this model's Predictor does not score it")
     return ids
 
 

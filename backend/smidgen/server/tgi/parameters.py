@@ -138,7 +138,7 @@ def requests_of(body: Body, target: Target, stream: bool) -> list[Request]:
     alike = ("top_k", "top_p", "typical_p", "repetition_penalty", "merged_adapters")
     sampling = SamplingParams(**settings, **{name: getattr(given, name) for name in alike})
     _check_adapter_origin(given, sampling, engine.adapter_names)
-    return choices.copies(Request(body.inputs, sampling=sampling), given.best_of)
+    return choices.copies([Request(body.inputs, sampling=sampling)], given.best_of)
 
 
 def _refuse_unsupported(given: Parameters, stream: bool) -> None:

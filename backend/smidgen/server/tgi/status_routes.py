@@ -7,7 +7,7 @@ from smidgen.errors import NotReady
 from smidgen.sampling import MAX_LOGPROBS, MAX_STOPS
 from smidgen.server.access import Access
 from smidgen.server.choices import MAX_CHOICES
-from smidgen.server.dataplane import DataPlane
+from smidgen.server.dataplane import DataPlane, most_open_requests
 from smidgen.server.http_endpoint import Handler, Json
 from smidgen.server.tgi.generating import model_named
 
@@ -30,7 +30,6 @@ def info(dataplane: DataPlane) -> Handler:
     async def describe(request: Request, body: bytes) -> Json:
         predictor = dataplane.find(model_named(dataplane, request), "").predictor
         config, loaded = predictor.config, predictor.engine.info
-        most_open = loaded.max_batch_size + config.max_queue
         longest_prompt = min(loaded.max_context - 1, config.max_prompt_tokens or loaded.max_context)
         return {
             "model_id": config.model,
@@ -38,7 +37,7 @@ def info(dataplane: DataPlane) -> Handler:
             "model_dtype": f"torch.{loaded.dtype}",
             "model_device_type": "cpu" if loaded.device == "cpu" else "cuda",
             "model_pipeline_tag": "text-generation",
-            "max_concurrent_requests": min(most_open, config.max_concurrent_requests or most_open),
+            "max_concurrent_requests": most_open_requests(predictor),
             "max_best_of": MAX_CHOICES,
             "max_stop_sequences": MAX_STOPS,
             "max_top_n_tokens": MAX_LOGPROBS,
