@@ -5,6 +5,7 @@ import json
 import random
 import re
 import time
+from queue import Queue
 from unittest import mock
 
 import jsonschema
@@ -13,7 +14,8 @@ import pytest
 import torch
 
 from smidgen import Delta, Engine, InvalidRequest, Request, SamplingParams
-from smidgen.worker import masking
+from smidgen.messages import Submit, Vocabulary
+from smidgen.worker import grammars, masking
 from support.dense_adapters import PROMPT
 from support.schemas import SCHEMAS
 from support.server import wait_for
@@ -117,6 +119,14 @@ def test_a_grammar_that_is_a_little_slow_at_every_token(monkeypatch):
     assert (quick.complaint(), slow.complaint()) == (None, "it takes too long to follow")
 
 
+def test_an_exception_while_compiling_fails_its_request(monkeypatch):
+    monkeypatch.setattr(grammars, "grammar_tokenizer", lambda vocabulary: None)  # which llguidance refuses
+    following, done, delivered = grammars.Grammars(Vocabulary("", 256, (0,)), torch.device("cpu")), Queue(), []
+    following.compile(Submit(7, [1], SamplingParams(), 1, frozenset(), grammar="start: /a/"), done.put)
+    assert not following.follow(done.get(timeout=60), delivered.append)
+    assert delivered[0].failed == {7: "compiling its grammar raised TypeError"}
+
+
 def test_callers_that_leave_and_a_checker_that_dies(engine):
     async def leave():
         samplings = [
@@ -130,6 +140,21 @@ def test_callers_that_leave_and_a_checker_that_dies(engine):
     asyncio.run(leave())
     wait_for(lambda: engine.stats().running == 0)
     [checker] = [each for each in psutil.Process().children() if "smidgen.grammar.checker" in each.cmdline()]
+
+    async def leave_slow_ones():
+        forms = [{"regex": f"((a{{1000}}){{1000}}){{{1000 + n}}}"} for n in range(100)]
+        requests = [Request("a", sampling=SamplingParams(structured_outputs=form)) for form in forms]
+        tasks = [asyncio.create_task(engine.prepare(request)) for request in requests]
+        await asyncio.to_thread(wait_for, checker.children)
+        for task in tasks:
+            task.cancel()
+
+    link, verdicts = engine._grammar_checks._link, []
+    hear, link._on_message = link._on_message, lambda verdict: (verdicts.append(verdict), hear(verdict))
+    asyncio.run(leave_slow_ones())
+    assert engine.generate("a", structured_outputs={"choice": ["next"]}).text == "next"
+    assert sum("it takes" in str(verdict.complaint) for verdict in verdicts) < 20  # the rest were dropped or killed
+
     checker.kill()
     wait_for(lambda: engine._grammar_checks._link is None)
     assert engine.generate("a", structured_outputs={"choice": ["again"]}).text == "again"

@@ -2,40 +2,62 @@
 
 import asyncio
 import copy
+import functools
 import hashlib
 import itertools
 import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from smidgen.engine.child_process import ChildProcess
 from smidgen.engine.worker_link import WorkerLink
 from smidgen.errors import EngineError, InvalidRequest, NotReady, SmidgenError
 from smidgen.grammar.matchers import grammar_of
-from smidgen.messages import CheckGrammar, FromWorker, GrammarChecked, Vocabulary
+from smidgen.messages import Abort, CheckGrammar, FromWorker, GrammarChecked, Vocabulary
 from smidgen.structured import StructuredOutputs
 
 _REMEMBERED = 4096
+
+
+@dataclass
+class _Check:
+    check_id: int
+    complaint: Future[str | None] = field(default_factory=Future)
+    callers: int = 0
+
+
+@functools.lru_cache(8)
+def _key(grammar: str) -> bytes:
+    return hashlib.sha256(grammar.encode()).digest()
 
 
 class GrammarChecks:
     def __init__(self, vocabulary: Callable[[], Vocabulary]) -> None:
         self._vocabulary = vocabulary
         self._link: WorkerLink | None = None
-        self._verdicts: dict[bytes, Future[str | None]] = {}  # by the grammar's hash; the least recently used first
-        self._awaited: dict[int, Future[str | None]] = {}
+        # A failure is not remembered, since a busy machine may have caused it.
+        self._passed: dict[bytes, None] = {}  # the least recently used first
+        self._open: dict[bytes, _Check] = {}
         self._ids = itertools.count()
         self._is_closed = False
         self._lock = threading.Lock()
 
     async def check(self, wanted: StructuredOutputs) -> None:
         try:
-            grammar = grammar_of(wanted)
+            key = _key(grammar := grammar_of(wanted))
         except ValueError as error:
             raise InvalidRequest(f"structured_outputs cannot be used: {error}") from None
-        verdict = self._ask(grammar) if self._link else await asyncio.to_thread(self._ask, grammar)
-        if (complaint := await asyncio.wrap_future(verdict)) is not None:
+        if self._link is None:
+            await asyncio.to_thread(self._vocabulary)  # it is slow the first time
+        if (check := self._join(key, grammar)) is None:
+            return
+        try:
+            complaint = await asyncio.wrap_future(check.complaint)
+        finally:
+            self._leave(key, check)
+        if complaint is not None:
             raise InvalidRequest(f"structured_outputs cannot be used: {complaint}")
 
     def close(self) -> None:
@@ -45,20 +67,28 @@ class GrammarChecks:
             link.stop(at_once=True)
             link.join()
 
-    def _ask(self, grammar: str) -> Future[str | None]:
-        key = hashlib.sha256(grammar.encode()).digest()
+    def _join(self, key: bytes, grammar: str) -> _Check | None:
+        """None if it has passed before."""
         with self._lock:
             if self._is_closed:
                 raise NotReady("the engine was closed")
-            if (verdict := self._verdicts.pop(key, None)) is None:
-                self._link, check_id = self._link or self._start(), next(self._ids)
-                verdict = self._awaited[check_id] = Future()
-                verdict.set_running_or_notify_cancel()  # a caller who leaves must not cancel it for the others
-                self._link.send(CheckGrammar(check_id, grammar))
-            self._verdicts[key] = verdict
-            if len(self._verdicts) > _REMEMBERED:
-                del self._verdicts[next(iter(self._verdicts))]
-        return verdict
+            if key in self._passed:
+                self._passed[key] = self._passed.pop(key)
+                return None
+            if (check := self._open.get(key)) is None:
+                self._link = self._link or self._start()
+                check = self._open[key] = _Check(next(self._ids))
+                check.complaint.set_running_or_notify_cancel()  # a caller who leaves must not cancel it for the others
+                self._link.send(CheckGrammar(check.check_id, grammar))
+            check.callers += 1
+            return check
+
+    def _leave(self, key: bytes, check: _Check) -> None:
+        with self._lock:
+            check.callers -= 1
+            if not check.callers and self._open.get(key) is check and self._link:
+                del self._open[key]
+                self._link.send(Abort(check.check_id))
 
     def _start(self) -> WorkerLink:
         vocabulary = self._vocabulary()
@@ -70,13 +100,20 @@ class GrammarChecks:
     def _on_message(self, message: FromWorker) -> None:
         assert isinstance(message, GrammarChecked)
         with self._lock:
-            self._awaited.pop(message.check_id).set_result(message.complaint)
+            key = next((key for key, check in self._open.items() if check.check_id == message.check_id), None)
+            if key is None:  # its callers have left
+                return
+            if message.complaint is None:
+                self._passed[key] = None
+                if len(self._passed) > _REMEMBERED:
+                    del self._passed[next(iter(self._passed))]
+            self._open.pop(key).complaint.set_result(message.complaint)
 
     def _on_end(self, cause: SmidgenError) -> None:
         """The next grammar starts another."""
         if isinstance(cause, EngineError):
             cause = EngineError(f"the grammar checker has ended: {cause}")
         with self._lock:
-            self._link, self._verdicts = None, {}
-            while self._awaited:
-                self._awaited.popitem()[1].set_exception(copy.copy(cause))
+            self._link = None
+            while self._open:
+                self._open.popitem()[1].complaint.set_exception(copy.copy(cause))

@@ -11,7 +11,6 @@ import signal
 import sys
 import threading
 import time
-from collections import deque
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
@@ -19,7 +18,7 @@ from llguidance import LLTokenizer
 
 from smidgen.errors import InvalidRequest
 from smidgen.grammar.matchers import MASK_SECONDS, compiled, complaint, grammar_tokenizer
-from smidgen.messages import CheckGrammar, Failed, GrammarChecked
+from smidgen.messages import Abort, CheckGrammar, Failed, GrammarChecked
 
 CPU_SECONDS = 3
 _AT_ONCE = 4
@@ -52,21 +51,27 @@ def _verdict(process: BaseProcess, verdict: Connection) -> str | None:
 
 
 def _serve(engine: Connection, tokenizer: LLTokenizer) -> None:
-    forks, waiting = multiprocessing.get_context("fork"), deque[CheckGrammar]()
+    forks, waiting = multiprocessing.get_context("fork"), dict[int, str]()
     running: dict[Connection, tuple[int, BaseProcess]] = {}
     while True:
         ready = wait([engine, *running])
-        if engine in ready:
-            waiting.append(engine.recv())
+        match engine.recv() if engine in ready else None:
+            case CheckGrammar(check_id, grammar):
+                waiting[check_id] = grammar
+            case Abort(unwanted):
+                waiting.pop(unwanted, None)
+                for check_id, process in running.values():
+                    if check_id == unwanted:
+                        process.kill()
         for verdict in [each for each in running if each in ready]:
             check_id, process = running.pop(verdict)
             engine.send(GrammarChecked(check_id, _verdict(process, verdict)))
         while waiting and len(running) < _AT_ONCE:
-            check, (ours, theirs) = waiting.popleft(), forks.Pipe(duplex=False)
-            process = forks.Process(target=_try, args=(tokenizer, check.grammar, theirs), daemon=True)
+            check_id, (ours, theirs) = next(iter(waiting)), forks.Pipe(duplex=False)
+            process = forks.Process(target=_try, args=(tokenizer, waiting.pop(check_id), theirs), daemon=True)
             process.start()
             theirs.close()
-            running[ours] = check.check_id, process
+            running[ours] = check_id, process
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """llguidance, as the engine, its grammar checker and the worker all use it."""
 
+import functools
 import json
 from typing import Any
 
@@ -13,6 +14,7 @@ MASK_SECONDS = 0.5  # the longest that one grammar may hold up a step
 JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
+@functools.lru_cache(8)  # each of a call's answers asks, and a large one takes milliseconds
 def grammar_of(wanted: StructuredOutputs) -> str:
     """Nothing is compiled here. Raises ValueError for text that is not Unicode, or is nested too deeply."""
     if wanted.choice is not None:

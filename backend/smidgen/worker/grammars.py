@@ -1,7 +1,7 @@
 """The requests that have a grammar, from compiling it to their last token."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from smidgen.worker.masking import Follower, Masker
 
 class Compiled(NamedTuple):
     request: Submit
-    follower: Follower
+    follower: Future[Follower]
 
 
 class Grammars:
@@ -26,18 +26,20 @@ class Grammars:
         self._following: dict[int, Follower] = {}
 
     def compile(self, request: Submit, on_done: Callable[[Compiled], None]) -> None:
-        def work() -> None:
-            on_done(Compiled(request, Follower(compiled(self._tokenizer, request.grammar or ""))))
-
         self._compiling.add(request.request_id)
-        self._compilers.submit(work)
+        follower = self._compilers.submit(lambda: Follower(compiled(self._tokenizer, request.grammar or "")))
+        follower.add_done_callback(lambda _: on_done(Compiled(request, follower)))
 
-    def follow(self, grammar: Compiled) -> bool:
-        """False if the request was aborted meanwhile."""
-        if is_wanted := (request_id := grammar.request.request_id) in self._compiling:
-            self._compiling.remove(request_id)
-            self._following[request_id] = grammar.follower
-        return is_wanted
+    def follow(self, grammar: Compiled, deliver: Callable[[Outputs], None]) -> bool:
+        """False if the request was aborted meanwhile, or fails now."""
+        if (request_id := grammar.request.request_id) not in self._compiling:
+            return False
+        self._compiling.remove(request_id)
+        if error := grammar.follower.exception():
+            deliver(Outputs(failed={request_id: f"compiling its grammar raised {type(error).__name__}"}))
+            return False
+        self._following[request_id] = grammar.follower.result()
+        return True
 
     def forget(self, request_id: int) -> None:
         self._compiling.discard(request_id)

@@ -62,7 +62,7 @@ def _obey(message: object, engine: EngineLink, loop: Loop) -> None:
         case Submit() as request:
             assert loop.grammars
             loop.grammars.compile(request, engine.inbox.put)
-        case Compiled() as grammar if loop.grammars and loop.grammars.follow(grammar):
+        case Compiled() as grammar if loop.grammars and loop.grammars.follow(grammar, engine.send):
             loop.scheduler.submit(grammar.request)
         case Vocabulary() as vocabulary:
             loop.grammars = Grammars(vocabulary, loop.runner.device)
