@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-export PATH := $(abspath $(VENV))/bin:$(PATH)
+export PATH := $(abspath $(VENV))/bin:$(PATH):$(abspath $(VENV))/k8s/conda/bin
 # One thread for each test process: the processes already fill the cores.
 PARALLEL = -n auto --maxprocesses 8 --dist loadscope
 PYTEST = OMP_NUM_THREADS=1 pytest $(PARALLEL)
@@ -11,12 +11,12 @@ EVALUATION = $(VENV)/evaluation
 # The tests use TGI's and LoRAX's clients. Both pin an older huggingface-hub than they need, so they come without.
 OLD_CLIENTS = text-generation==0.7.0 lorax-client==0.6.3
 
-.PHONY: run test test-properties soak growth test-ranks test-compile test-quantize test-quantize-long test-evaluation test-k8s quick lint image-pins
+.PHONY: run test test-properties soak growth test-ranks test-compile test-quantize test-quantize-long test-evaluation test-k8s k8s-tools quick lint image-pins
 
 run: $(VENV)/.installed
 	examples/run.sh
 
-test: $(VENV)/.installed
+test: k8s-tools
 	$(PYTEST) --ignore tests/quantize --ignore tests/deploy --ignore tests/evaluation
 	$(MAKE) --no-print-directory test-k8s test-quantize
 
@@ -44,9 +44,12 @@ test-quantize-long: $(EXTRA)/.installed
 test-evaluation: $(EVALUATION)/.installed
 	$(EVALUATION)/bin/python -m pytest -s tests/evaluation
 
-test-k8s: $(VENV)/.installed
-	tests/deploy/install_tools.sh $(VENV)/k8s
+test-k8s: k8s-tools
 	$(PYTEST) tests/deploy
+
+# The server's tests use grpcurl from these too.
+k8s-tools: $(VENV)/.installed
+	tests/deploy/install_tools.sh $(VENV)/k8s
 
 quick: $(VENV)/.installed
 	$(PYTEST) -m "not slow" tests/core tests/test_config.py tests/properties/test_scheduling.py

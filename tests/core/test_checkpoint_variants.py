@@ -68,7 +68,7 @@ def rename_tensors(folder, old, new, change=lambda tensor: tensor):
 def test_quantization_is_checked_against_the_checkpoint(model, stored):
     assert is_quantized(COMMITTED / model)
     for asked in {*WRITTEN_AS.values(), "int8", "int4", "nf4"}:
-        if asked == stored or (asked, model) == ("fp8", STATIC):
+        if asked == stored or (asked, model) in {("fp8", STATIC), ("int8", "bnb-llama-int8")}:
             assert Checkpoint(COMMITTED / model, asked, CPU).quantization == stored
         else:
             with pytest.raises(ConfigError, match=f"quantization is {asked}, but .* is {stored}"):
