@@ -7,7 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from smidgen.bounded_json import parse_json
 from smidgen.errors import InvalidRequest
-from smidgen.structured import StructuredOutputs
+from smidgen.structured import StructuredOutputs, is_blank
 from smidgen.validation import Settings
 
 MAX_LOGPROBS = 20
@@ -146,6 +146,8 @@ class SamplingParams(Settings):
     def _read_nested(cls, value: Any, info: ValidationInfo) -> Any:
         value = cls._accept_json(value, info)
         nested = MergedAdapters if info.field_name == "merged_adapters" else StructuredOutputs
+        if nested is StructuredOutputs and is_blank(value):
+            return None
         try:
             return nested(**{str(key): value[key] for key in value}) if isinstance(value, dict) else value
         except InvalidRequest as error:

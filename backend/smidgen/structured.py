@@ -48,6 +48,11 @@ class StructuredOutputs(Settings):
         return self
 
 
+def is_blank(form: Any) -> bool:
+    """As from a client that writes out every key of vLLM's, set or not."""
+    return isinstance(form, dict) and all(form[key] is None or form[key] is False for key in form.keys() - _NEEDLESS)
+
+
 def _schema_text(schema: Any) -> str:
     try:
         parsed = parse_json(schema, "json") if isinstance(schema, str) else schema

@@ -160,6 +160,13 @@ def test_callers_that_leave_and_a_checker_that_dies(engine):
     assert engine.generate("a", structured_outputs={"choice": ["again"]}).text == "again"
 
 
+def test_a_form_of_nulls_and_defaults_is_none():
+    blank = {"json": None, "regex": None, "json_object": False, "backend": "auto", "disable_fallback": False}
+    for form in (blank, json.dumps(blank), "{}"):
+        assert SamplingParams(guided_decoding=form, ignore_eos=True).structured_outputs is None
+    assert SamplingParams(guided_decoding=blank | {"json": {}}).structured_outputs.json_schema == "{}"
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
