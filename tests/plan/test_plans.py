@@ -90,7 +90,8 @@ def test_only_a_sure_miss_is_refused(models):
     near, far = (plan_of(models["8b"], "h100", memory_fraction=fraction) for fraction in (0.12, 0.06))
     assert (near.fits, near.is_refused, far.is_refused) == (False, False, True)
     assert "gives the model 4.75 GiB. Its weights need 5.41 GiB" in str(far.error)
-    assert "It would fit with memory_fraction: 0.2" in str(far.error)
+    assert "It would fit with memory_fraction: 0.15" in str(far.error)
+    assert plan_of(models["8b"], "h100", memory_fraction=0.15).fits
 
 
 def test_a_worker_refuses_before_it_reads_a_weight(models):
