@@ -10,11 +10,11 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from smidgen.channels import LOOPBACK
 from smidgen.config import ModelConfig
 from smidgen.errors import EngineError
 from smidgen.server.access import KEY_VARIABLE
 
-LOOPBACK = "127.0.0.1"
 MODEL_NAME = "bench"
 
 

@@ -19,8 +19,9 @@ import grpc
 from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
-from smidgen.bench.server_process import LOOPBACK, MODEL_NAME, ready_server
+from smidgen.bench.server_process import MODEL_NAME, ready_server
 from smidgen.bench.workloads import PROMPT_TOKENS, TEMPERATURE, TOP_P, check_answers
+from smidgen.channels import LOOPBACK
 from smidgen.config import ModelConfig
 from smidgen.engine import Engine
 from smidgen.errors import EngineError

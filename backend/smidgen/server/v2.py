@@ -48,6 +48,15 @@ def merge_settings(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[
     return {**first, **second}
 
 
+def with_adapter(settings: dict[str, Any], adapter: str | None) -> dict[str, Any]:
+    """`adapter` is the one that was named in place of the model, if any."""
+    if not adapter:
+        return settings
+    if (other := settings.get("lora_name")) not in (None, "", adapter):
+        raise InvalidRequest(f"{adapter:.300} is an adapter, so lora_name cannot be {reprlib.repr(other)}")
+    return settings | {"lora_name": adapter}
+
+
 def check_output_parameters(name: str, parameters: Iterable[str]) -> None:
     if others := sorted(set(parameters) - {"binary_data"}):
         raise InvalidRequest(f"the parameter {others[0]} of the output {name} is not supported")
@@ -125,10 +134,7 @@ class Call:
             raise InvalidRequest(f"the output {ragged[0]} holds one answer, so it excludes n above 1")
 
     def _sampling(self, settings: dict[str, Any], adapter: str | None) -> SamplingParams:
-        if adapter:
-            if (other := settings.get("lora_name")) not in (None, "", adapter):
-                raise InvalidRequest(f"{adapter} is an adapter, so lora_name cannot be {reprlib.repr(other)}")
-            settings["lora_name"] = adapter
+        settings = with_adapter(settings, adapter)
         if settings.get("logprobs") is None and (self.best_of > self.n or _NEED_LOGPROBS.intersection(self._outputs)):
             settings["logprobs"] = 0
         if settings.get("prompt_logprobs") is None and "prompt_logprobs" in self._outputs:

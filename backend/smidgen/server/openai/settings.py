@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from smidgen.errors import InvalidRequest
 from smidgen.sampling import SamplingParams
 from smidgen.server.http_endpoint import Json
-from smidgen.server.v2 import MAX_ID_LENGTH, merge_settings
+from smidgen.server.v2 import MAX_ID_LENGTH, merge_settings, with_adapter
 
 # These say who asks, or how to bill, store or speed up the call. None changes the answer.
 _IGNORED = {
@@ -72,11 +72,7 @@ class CommonBody(Fields):
         if isinstance(stop := settings.get("stop"), str):  # which here is never a list as JSON text
             settings["stop"] = [stop] if stop else []
         settings["prompt_logprobs"] = self.prompt_logprobs
-        if adapter:
-            if (other := settings.get("lora_name")) not in (None, "", adapter):
-                raise InvalidRequest(f"{adapter:.300} is an adapter, so lora_name cannot be {reprlib.repr(other)}")
-            settings["lora_name"] = adapter
-        return self._with_one_form(settings)
+        return self._with_one_form(with_adapter(settings, adapter))
 
     def _with_one_form(self, settings: Json) -> Json:
         settings.pop("guided_decoding_backend", None)  # there is one
