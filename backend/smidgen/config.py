@@ -19,6 +19,7 @@ Text = Annotated[str, Field(min_length=1)]
 
 MAX_ADAPTER_NAME = 255
 MAX_STEP_TOKENS = 32768
+MAX_DRAFTS = 15
 
 
 class ModelConfig(Settings):
@@ -71,6 +72,19 @@ class ModelConfig(Settings):
     )
     fp8_arithmetic: bool = Field(
         default=True, description="round activations to FP8 where an FP8 model asks for it and the GPU can"
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = Field(
+        default="auto", description="fp8 halves the KV cache, and changes the output a little"
+    )
+    fp8_activations: bool = Field(
+        default=False, description="multiply 4-bit layers in FP8 in large steps, which changes the output a little"
+    )
+    head_quantization: Literal["none", "int8"] = Field(
+        default="none", description="int8 rounds the output head while loading, which changes the output a little"
+    )
+    speculate: int = Field(default=0, ge=0, le=MAX_DRAFTS, description="the most tokens to guess ahead in one step")
+    draft_model: Text | None = Field(
+        default=None, description="the small model that guesses; default: look guesses up in the request's own text"
     )
     prefix_cache: bool = Field(default=True, description="reuse the KV cache between prompts that begin alike")
     max_queue: int = Field(default=4096, ge=0, description="how many requests may wait beyond max_batch_size")

@@ -27,6 +27,7 @@ class Layer:
     mlp_norm: Norm
     mlp: Mlp | Experts
     mlp_branch_weight: torch.Tensor | None
+    cache_scales: torch.Tensor | None = None  # of an FP8 cache; see `smidgen_kernels.paging`
 
     @property
     def bytes_beside_mlp(self) -> int:

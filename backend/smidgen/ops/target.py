@@ -18,6 +18,13 @@ class Target:
     fp8_arithmetic: bool = True  # where the card has it and the weights ask for it
     has_adapters: bool = False
     posing_as: "Gpu | None" = None  # run another card's variants
+    fp8_cache: bool = False
+    fp8_activations: bool = False  # over 4-bit weights
+    int8_head: bool = False
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8_cache else self.dtype
 
     @cached_property
     def gpu(self) -> "Gpu":

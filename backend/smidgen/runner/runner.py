@@ -41,14 +41,15 @@ class Runner:
     @property
     def kv_bytes_per_token(self) -> int:
         spec, kv_heads = self.decoder.spec, len(self.decoder.shard.kv_heads)
-        return 2 * len(spec.layers) * kv_heads * spec.head_size * self.decoder.ops.target.dtype.itemsize
+        return 2 * len(spec.layers) * kv_heads * spec.head_size * self.decoder.ops.target.cache_dtype.itemsize
 
     def allocate_cache(self, pages: int, graph_sizes: list[int]) -> None:
         """Replace the KV cache, and the graphs, which hold its address."""
         spec, ops = self.decoder.spec, self.decoder.ops
         self._graphs, self.hidden = None, torch.empty(0)
         shape = (2, pages + 1, PAGE_SIZE, len(self.decoder.shard.kv_heads), spec.head_size)
-        self._caches = [torch.empty(shape, dtype=ops.target.dtype, device=self.device) for _ in self.decoder.layers]
+        dtype = ops.target.cache_dtype
+        self._caches = [torch.empty(shape, dtype=dtype, device=self.device) for _ in self.decoder.layers]
         if self._uses_graphs and graph_sizes:
             slots = self.adapters.slots if self.adapters else None
             self._graphs = DecodeGraphs(self._decode, graph_sizes, self.max_batch_size, self.device, slots)

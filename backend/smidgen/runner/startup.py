@@ -48,7 +48,14 @@ def start_runner(load: Load, report: Report, group: Group | None = None) -> tupl
     device, shard = group.device, Shard.plan(spec, group.size, group.rank)
     max_batch_size, max_step_tokens = map(group.smallest, step_limits(config, device))
     target = Target(
-        device, choose_dtype(config, spec, group), max_step_tokens, config.fp8_arithmetic, config.uses_adapters
+        device,
+        choose_dtype(config, spec, group),
+        max_step_tokens,
+        config.fp8_arithmetic,
+        config.uses_adapters,
+        fp8_cache=config.kv_cache_dtype == "fp8",
+        fp8_activations=config.fp8_activations,
+        int8_head=config.head_quantization == "int8",
     )
     checkpoint = Checkpoint(load.folder, config.quantization, device)
     check_plan(load, spec, checkpoint, device)
