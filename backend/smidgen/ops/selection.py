@@ -98,6 +98,11 @@ def compare(result: torch.Tensor, expected: torch.Tensor) -> None:
         if not torch.equal(result, expected):
             raise Mismatch(f"it gave {result.tolist()} for {expected.tolist()}")
         return
+    if expected.dtype == torch.float8_e4m3fn:  # a value that lies on a tie in float32 may round either way
+        result, expected = result.float(), expected.float()
+        if (differing := int((result != expected).sum())) > 16 or not result.allclose(expected, 2**-3, 2**-9):
+            raise Mismatch(f"{differing} FP8 values differ in a result of shape {list(expected.shape)}")
+        return
     error = ((result.float() - expected).norm(dim=-1) / (expected.float().norm(dim=-1) + 1e-6)).max().item()
     if not error <= TOLERANCE[expected.dtype]:
         raise Mismatch(f"relative error {error:.3g} in a result of shape {list(expected.shape)}")
