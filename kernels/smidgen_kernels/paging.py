@@ -1,9 +1,15 @@
-"""Where a step's tokens lie in the KV cache. A layer's cache is [2, pages, page size, KV heads, head size]."""
+"""Where a step's tokens lie in the KV cache. A layer's cache is [2, pages, page size, KV heads, head size].
+
+An FP8 (e4m3) cache comes with scales, float32 [2, KV heads]: a stored value times its scale is the true one. Any other
+has None. A slot that no token has been written to may hold anything, even NaNs.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+
+LARGEST_FP8 = 448.0
 
 
 @dataclass(frozen=True)
@@ -22,3 +28,21 @@ class PagedBatch:
         """Each token's place among a cache's pages * page size."""
         pages = self.page_table[self.rows, self.positions // self.page_size]
         return pages.long() * self.page_size + self.positions % self.page_size
+
+
+def as_stored(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """[2, ..., KV heads, head size] in FP8. Large values saturate, but an infinity is a fault, so it becomes a NaN."""
+    scaled = values.float() * scales.reciprocal().view(2, *[1] * (values.dim() - 3), -1, 1)
+    return (scaled.clamp(-LARGEST_FP8, LARGEST_FP8) + values * 0).to(torch.float8_e4m3fn)
+
+
+def store(cache: torch.Tensor, scales: torch.Tensor | None, batch: PagedBatch, values: torch.Tensor) -> None:
+    """Write the step's keys and values, [2, tokens, KV heads, head size]."""
+    stored = values.to(cache.dtype) if scales is None else as_stored(values, scales)
+    cache.view(torch.uint8).flatten(1, 2)[:, batch.slots] = stored.view(torch.uint8)  # torch cannot index FP8
+
+
+def read(cache: torch.Tensor, scales: torch.Tensor | None, pages: torch.Tensor) -> torch.Tensor:
+    """These pages' true keys and values, in float32: [2, their slots, KV heads, head size]."""
+    values = cache.view(torch.uint8).index_select(1, pages).view(cache.dtype).flatten(1, 2).float()
+    return values if scales is None else values.mul_(scales[:, None, :, None])

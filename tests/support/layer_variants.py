@@ -6,6 +6,7 @@ from functools import partial
 from smidgen.ops import Activation, LayerShape, layer
 from smidgen.ops.sampling import SAMPLE
 from smidgen.ops.selection import self_test
+from smidgen_kernels.gpu import Gpu
 
 SHAPE = LayerShape(hidden=576, heads=6, kv_heads=2, head_size=64, page_size=16)
 # Each power of two, and sizes between them; groups of 1, 3, 4 and 20 query heads.
@@ -38,6 +39,7 @@ class OperationVariant:
     operation: object
     problem: object
     label: str
+    fp8_cache: bool = False
 
     def __str__(self):
         return f"{self.operation.name}-{self.label}"
@@ -46,15 +48,21 @@ class OperationVariant:
         return self.operation.kernels[0].prepare(target, self.problem)
 
     def launch(self, target):
+        target = replace(target, fp8_cache=self.fp8_cache)
         for case in self.operation.cases(target, self.problem):
             self._run(target)(*case)
 
     def check(self, target):
+        target = replace(target, fp8_cache=self.fp8_cache)
         self_test(self.operation, self._run(target), target, self.problem)
 
 
-def layer_variants():
+def layer_variants(gpu):
     shape = partial(replace, SHAPE)
+    with_fp8_cache = [
+        OperationVariant(layer.ATTENTION, shape(heads=8, head_size=128), "d128-fp8", fp8_cache=True),
+        OperationVariant(layer.ROPE, shape(head_size=128, qk_norm=True), "d128-qk-norm-fp8", fp8_cache=True),
+    ]
     return [
         *(
             OperationVariant(operation, shape(heads=heads, kv_heads=kv_heads, head_size=size), f"d{size}")
@@ -71,12 +79,17 @@ def layer_variants():
             OperationVariant(layer.ACTIVATION, (Activation(name, gated), width), f"{name}{'-gated' * gated}-{width}")
             for name, gated, width in ACTIVATIONS
         ),
+        *(with_fp8_cache if gpu.capability >= 89 else []),
         OperationVariant(layer.GATHER, SHAPE, "any"),
         *(OperationVariant(SAMPLE, size, str(size)) for size in (5003, 8192)),
     ]
 
 
 def interpretable_layer_variants():
-    """Attention is slow in the interpreter."""
+    """Attention is slow in the interpreter, which also rounds to FP8 wrongly."""
     attentions = ("d80", "d256-window-cap")
-    return [each for each in layer_variants() if each.operation is not layer.ATTENTION or each.label in attentions]
+    return [
+        each
+        for each in layer_variants(Gpu(80, 108, 163 * 1024))
+        if each.operation is not layer.ATTENTION or each.label in attentions
+    ]

@@ -17,7 +17,7 @@ DTYPES = ("float16", "bfloat16")
 
 
 def variants(card, dtype):
-    return [*matmul_variants(CARDS[card], dtype), *layer_variants()]
+    return [*matmul_variants(CARDS[card], dtype), *layer_variants(CARDS[card])]
 
 
 def all_variants():

@@ -87,9 +87,17 @@ class Decoder:
         for layer, cache in zip(self.layers, caches, strict=True):
             normed, total = ops.add_norm(x, residual, branch_weight, layer.attention_norm, layer.qkv.input_order)
             queries = ops.rope_and_store(
-                layer.qkv(normed, adapting), layer.qk_norm, cache, batch, layer.rotation, rotation_rows
+                layer.qkv(normed, adapting),
+                layer.qk_norm,
+                cache,
+                layer.cache_scales,
+                batch,
+                layer.rotation,
+                rotation_rows,
             )
-            attended = layer.output(ops.attention(queries, cache, batch, layer.scoring).flatten(1), adapting)
+            attended = layer.output(
+                ops.attention(queries, cache, layer.cache_scales, batch, layer.scoring).flatten(1), adapting
+            )
             if not self.spec.is_parallel:
                 x, residual, branch_weight = self.group.all_reduce(attended), total, layer.attention_branch_weight
             normed, residual = ops.add_norm(x, residual, branch_weight, layer.mlp_norm, layer.mlp.input_order)

@@ -13,7 +13,7 @@ from smidgen_kernels.activation.reference import Activation, activate
 from smidgen_kernels.attention.reference import Scoring, attention
 from smidgen_kernels.gather.reference import gather_columns
 from smidgen_kernels.norm.reference import Norm, add_norm
-from smidgen_kernels.paging import PagedBatch
+from smidgen_kernels.paging import PagedBatch, as_stored
 from smidgen_kernels.rope.reference import rope_and_store
 
 Cases = Iterator[tuple[Any, ...]]
@@ -36,8 +36,10 @@ class LayerShape:
     capped: bool = False
 
 
-def paged_case(target: Target, shape: LayerShape, runs: list[tuple[int, int]]) -> tuple[torch.Tensor, PagedBatch]:
-    """A random cache in shuffled pages, and a batch of (first position, tokens) runs, the single tokens first."""
+def paged_case(
+    target: Target, shape: LayerShape, runs: list[tuple[int, int]]
+) -> tuple[torch.Tensor, torch.Tensor | None, PagedBatch]:
+    """A random cache in shuffled pages, its scales, and a batch of (first position, tokens) runs, singles first."""
     needed = [-(-(start + count) // shape.page_size) for start, count in runs]
     pages = torch.randperm(sum(needed), generator=torch.Generator().manual_seed(0)).split(needed)
     singles = sum(count == 1 for _, count in runs)
@@ -49,7 +51,23 @@ def paged_case(target: Target, shape: LayerShape, runs: list[tuple[int, int]]) -
         singles=singles,
         chunk_starts=target.ints(list(accumulate((count for _, count in runs[singles:]), initial=singles))),
     )
-    return target.random(2, sum(needed), shape.page_size, shape.kv_heads, shape.head_size), batch
+    cache = target.random(2, sum(needed), shape.page_size, shape.kv_heads, shape.head_size)
+    if not target.fp8_cache:
+        return cache, None, batch
+    scales = torch.linspace(0.01, 0.05, 2 * shape.kv_heads, device=target.device).view(2, -1)  # some keys saturate
+    return as_stored(cache, scales), scales, batch
+
+
+def _spoil_unwritten(cache: torch.Tensor, batch: PagedBatch, runs: list[tuple[int, int]]) -> None:
+    """Fill the rest of each request's last page with NaNs, which all ones are in every dtype."""
+    size, table = batch.page_size, batch.page_table.tolist()
+    ends = [start + count for start, count in runs]
+    slots = [
+        table[row][at // size] * size + at % size
+        for row, end in enumerate(ends)
+        for at in range(end, end + -end % size)
+    ]
+    cache.view(torch.uint8).flatten(1, 2)[:, slots] = 255
 
 
 def _shuffled(target: Target, length: int) -> torch.Tensor:
@@ -67,11 +85,11 @@ def _norm_cases(target: Target, shape: LayerShape) -> Cases:
 
 
 def _rope_cases(target: Target, shape: LayerShape) -> Cases:
-    cache, batch = paged_case(target, shape, [(0, 1), (40, 1), (13, 21)])
+    cache, scales, batch = paged_case(target, shape, [(0, 1), (40, 1), (13, 21)])
     angles = target.random(44, (shape.head_size - shape.unrotated) // 2).float()
     qkv = 3 * target.random(len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_size)
     qk_norm = Norm(target.random(2, shape.head_size).float(), 1e-6) if shape.qk_norm else None
-    yield qkv, qk_norm, cache, batch, torch.stack((angles.cos(), angles.sin()), 1), batch.positions + 3
+    yield qkv, qk_norm, cache, scales, batch, torch.stack((angles.cos(), angles.sin()), 1), batch.positions + 3
 
 
 def _attention_cases(target: Target, shape: LayerShape) -> Cases:
@@ -81,11 +99,12 @@ def _attention_cases(target: Target, shape: LayerShape) -> Cases:
         count = kernel_module("attention.tiles").unsplit_programs(target.gpu) // shape.kv_heads + 1
         batches.append(([(200, 1)] + [(index % 20, 1) for index in range(count)], 100))
     for runs, window in batches:
-        cache, batch = paged_case(target, shape, runs)
+        cache, scales, batch = paged_case(target, shape, runs)
+        _spoil_unwritten(cache, batch, runs)
         queries = 2 * target.random(len(batch.positions), shape.heads, shape.head_size)
         for windowed in shape.windowed:
             scoring = Scoring(0.9 * shape.head_size**-0.5, window if windowed else None, 3.0 if shape.capped else None)
-            yield queries, cache, batch, scoring
+            yield queries, cache, scales, batch, scoring
 
 
 def _activation_cases(target: Target, problem: tuple[Activation, int]) -> Cases:

@@ -9,8 +9,17 @@ import numpy as np
 import torch
 
 from smidgen_kernels.attention.reference import Scoring, attend_chunks
-from smidgen_kernels.cpu import parallel_for
-from smidgen_kernels.paging import PagedBatch
+from smidgen_kernels.cpu import parallel_for, serial, widen
+from smidgen_kernels.paging import LARGEST_FP8, PagedBatch
+
+_NO_SCALES = torch.empty(0, 0)
+
+
+@serial
+def _true(stored: Any) -> Any:
+    """`widen` takes FP8's NaN for the number that would follow the largest."""
+    value = widen(stored)
+    return np.float32(np.nan) if isinstance(stored, np.uint8) and abs(value) > LARGEST_FP8 else value
 
 
 @functools.cache
@@ -19,7 +28,16 @@ def _attend_singles(head_size: int) -> Callable[..., None]:
 
     @parallel_for(head_size)
     def attend(
-        queries: Any, cache: Any, positions: Any, rows: Any, table: Any, out: Any, scale: float, window: int, cap: float
+        queries: Any,
+        cache: Any,
+        scales: Any,
+        positions: Any,
+        rows: Any,
+        table: Any,
+        out: Any,
+        scale: float,
+        window: int,
+        cap: float,
     ) -> None:
         heads = queries.shape[1]
         page_size, group = cache.shape[2], heads // cache.shape[3]
@@ -27,14 +45,15 @@ def _attend_singles(head_size: int) -> Callable[..., None]:
             token, head = np.int64(task) // heads, np.int64(task) % heads
             row, kv_head, length = rows[token], np.uint64(head // group), positions[token] + 1
             start = max(length - window, 0) if window else 0
+            to_score = scale * scales[0, kv_head] if len(scales) else scale
             scores = np.empty(length - start, np.float32)
             for first in range(start - start % page_size, length, page_size):
                 page = np.uint64(table[row, first // page_size])
                 for place in range(max(start - first, 0), min(page_size, length - first)):
                     score = np.float32(0)
                     for d in range(head_size):
-                        score += queries[token, head, d] * cache[0, page, np.uint64(place), kv_head, d]
-                    scores[first + place - start] = cap * np.tanh(score * scale / cap) if cap else score * scale
+                        score += queries[token, head, d] * _true(cache[0, page, np.uint64(place), kv_head, d])
+                    scores[first + place - start] = cap * np.tanh(score * to_score / cap) if cap else score * to_score
             peak, mass, total = scores.max(), np.float32(0), np.zeros(head_size, np.float32)
             for first in range(start - start % page_size, length, page_size):
                 page = np.uint64(table[row, first // page_size])
@@ -42,18 +61,23 @@ def _attend_singles(head_size: int) -> Callable[..., None]:
                     weight = np.exp(scores[first + place - start] - peak)
                     mass += weight
                     for d in range(head_size):
-                        total[d] += weight * cache[1, page, np.uint64(place), kv_head, d]
+                        total[d] += weight * _true(cache[1, page, np.uint64(place), kv_head, d])
+            if len(scales):
+                mass /= scales[1, kv_head]
             for d in range(head_size):
                 out[token, head, d] = total[d] / mass
 
     return attend
 
 
-def attention(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring) -> torch.Tensor:
+def attention(
+    queries: torch.Tensor, cache: torch.Tensor, cache_scales: torch.Tensor | None, batch: PagedBatch, scoring: Scoring
+) -> torch.Tensor:
     out = torch.empty_like(queries)
     if batch.singles:
-        tensors = (queries[: batch.singles], cache, batch.positions, batch.rows, batch.page_table, out)
+        stored = (cache, _NO_SCALES) if cache_scales is None else (cache.view(torch.uint8), cache_scales)
+        tensors = (queries[: batch.singles], *stored, batch.positions, batch.rows, batch.page_table, out)
         settings = (scoring.scale, scoring.window or 0, scoring.cap or 0.0)
         _attend_singles(queries.shape[2])(*(tensor.numpy() for tensor in tensors), *settings)
-    attend_chunks(queries, cache, batch, scoring, out)
+    attend_chunks(queries, cache, cache_scales, batch, scoring, out)
     return out

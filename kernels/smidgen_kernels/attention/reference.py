@@ -4,7 +4,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from smidgen_kernels.paging import PagedBatch
+from smidgen_kernels.paging import PagedBatch, read
 
 QUERIES_AT_ONCE = 256  # bounds the mask and the scores over a long context
 
@@ -18,7 +18,13 @@ class Scoring(NamedTuple):
 
 
 def attend_run(
-    queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring, start: int, end: int
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    cache_scales: torch.Tensor | None,
+    batch: PagedBatch,
+    scoring: Scoring,
+    start: int,
+    end: int,
 ) -> torch.Tensor:
     """Attention for the tokens start to end, which belong to one request."""
     positions = batch.positions[start:end]
@@ -27,7 +33,7 @@ def attend_run(
     first_page = max(length - len(positions) - window + 1, 0) // batch.page_size
     pages = batch.page_table[int(batch.rows[start]), first_page : -(-length // batch.page_size)]
     ages = positions[:, None] - torch.arange(first_page * batch.page_size, length, device=queries.device)
-    keys, values = cache.index_select(1, pages).flatten(1, 2)[:, None, : ages.shape[1]].transpose(2, 3).float()
+    keys, values = read(cache, cache_scales, pages)[:, None, : ages.shape[1]].transpose(2, 3)
     visible, run = (ages >= 0) & (ages < window), queries[None, start:end].transpose(1, 2).float()
     if scoring.cap is None:
         out = F.scaled_dot_product_attention(run, keys, values, visible, scale=scoring.scale, enable_gqa=True)
@@ -38,18 +44,25 @@ def attend_run(
 
 
 def attend_chunks(
-    queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring, out: torch.Tensor
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    cache_scales: torch.Tensor | None,
+    batch: PagedBatch,
+    scoring: Scoring,
+    out: torch.Tensor,
 ) -> None:
     for chunk_start, chunk_end in pairwise(batch.chunk_starts.tolist()):
         for start in range(chunk_start, chunk_end, QUERIES_AT_ONCE):
             end = min(start + QUERIES_AT_ONCE, chunk_end)
-            out[start:end] = attend_run(queries, cache, batch, scoring, start, end)
+            out[start:end] = attend_run(queries, cache, cache_scales, batch, scoring, start, end)
 
 
-def attention(queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring) -> torch.Tensor:
+def attention(
+    queries: torch.Tensor, cache: torch.Tensor, cache_scales: torch.Tensor | None, batch: PagedBatch, scoring: Scoring
+) -> torch.Tensor:
     """[tokens, heads, head size], from queries of that shape. The cache already holds the step's own keys."""
     out = torch.empty_like(queries)
     for token in range(batch.singles):
-        out[token] = attend_run(queries, cache, batch, scoring, token, token + 1)[0]
-    attend_chunks(queries, cache, batch, scoring, out)
+        out[token] = attend_run(queries, cache, cache_scales, batch, scoring, token, token + 1)[0]
+    attend_chunks(queries, cache, cache_scales, batch, scoring, out)
     return out

@@ -51,7 +51,7 @@ def _attend(
         else:
             page = tl.load(pages + n // PAGE_SIZE)
         at = ((page * PAGE_SIZE + n % PAGE_SIZE).to(tl.int64) * kv_heads)[:, None] * HEAD_SIZE + d
-        scores = tl.dot(q, tl.load(KEYS + at, live, 0.0).T)
+        scores = tl.dot(q, tl.load(KEYS + at, live, 0.0).to(q.dtype).T)
         if CAPPED:
             scores = 1.0 - 2.0 / (tl.exp2(scores * squash) + 1.0)  # tanh
         if MASKED:
@@ -62,7 +62,7 @@ def _attend(
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights, decay = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * decay + tl.sum(weights, 1)
-        total = tl.dot(weights.to(q.dtype), tl.load(VALUES + at, live, 0.0), total * decay[:, None])
+        total = tl.dot(weights.to(q.dtype), tl.load(VALUES + at, live, 0.0).to(q.dtype), total * decay[:, None])
     return total, peak, mass
 
 
@@ -73,11 +73,32 @@ def _nothing_seen(BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr) -> tuple[tl.tens
     return total, mass - 1e30, mass
 
 
+@triton.jit
+def _with_cache_scales(
+    SCALES: tl.tensor,
+    kv_head: tl.tensor,
+    kv_heads: tl.tensor,
+    squash: tl.tensor,
+    scale: tl.tensor,
+    CAPPED: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """`squash` and `scale` for products with stored keys, and the values' scale."""
+    value_scale = 1.0
+    if SCALES is not None:
+        key_scale, value_scale = tl.load(SCALES + kv_head), tl.load(SCALES + kv_heads + kv_head)
+        if CAPPED:
+            squash *= key_scale
+        else:
+            scale *= key_scale
+    return squash, scale, value_scale
+
+
 @triton.jit(do_not_specialize=["kv_heads", "group", "table_width", "window"])
 def _attend_singles(
     Q: tl.tensor,
     KEYS: tl.tensor,
     VALUES: tl.tensor,
+    SCALES: tl.tensor,
     OUT: tl.tensor,
     POSITIONS: tl.tensor,
     ROWS: tl.tensor,
@@ -111,6 +132,8 @@ def _attend_singles(
         start = tl.maximum(length - window, 0) // BLOCK_N * BLOCK_N
     part_length = tl.maximum(tl.cdiv(length - start, split * BLOCK_N) * BLOCK_N, MIN_PART)
     parts = tl.cdiv(length - start, part_length)
+    OPERAND: tl.constexpr = Q.dtype.element_ty if SCALES is None else tl.float16
+    squash, scale, value_scale = _with_cache_scales(SCALES, kv_head, kv_heads, squash, scale, CAPPED)
     await_inputs(CHAINED)
     if part < parts:
         first_head, members = (token * kv_heads + kv_head) * group + first_member, group - first_member
@@ -119,15 +142,20 @@ def _attend_singles(
         end = tl.minimum(start + (part + 1) * part_length, length)
         total, peak, mass = _nothing_seen(BLOCK_M, BLOCK_D)
         total, peak, mass = _attend(
-            total, peak, mass, tl.load(Q + at, live, 0.0), KEYS + kv_head * HEAD_SIZE, VALUES + kv_head * HEAD_SIZE,
+            total, peak, mass, tl.load(Q + at, live, 0.0).to(OPERAND),
+            KEYS + kv_head * HEAD_SIZE, VALUES + kv_head * HEAD_SIZE,
             pages, start + part * part_length, end, tl.full((BLOCK_M,), length - 1, tl.int32), kv_heads,
             window, squash, scale, HEAD_SIZE, PAGE_SIZE, WINDOWED, CAPPED, BLOCK_N, True,
         )  # fmt: skip
         if parts == 1:
-            tl.store(OUT + at, total / mass[:, None], live)
+            tl.store(OUT + at, total * (value_scale / mass)[:, None], live)
         else:
             slot = (first_head + m) * split + part
-            tl.store(PARTS + slot[:, None] * BLOCK_D + d[None, :], total / mass[:, None], (m < members)[:, None])
+            tl.store(
+                PARTS + slot[:, None] * BLOCK_D + d[None, :],
+                total * (value_scale / mass)[:, None],
+                (m < members)[:, None],
+            )
             tl.store(PART_WEIGHTS + slot, peak + tl.log2(mass), m < members)
             if arrives_last(ARRIVALS + token * tl.num_programs(0) + tl.program_id(0), parts):
                 # Four heads at a time: their loads overlap, and still fit the registers.
@@ -157,6 +185,7 @@ def _attend_chunks(
     Q: tl.tensor,
     KEYS: tl.tensor,
     VALUES: tl.tensor,
+    SCALES: tl.tensor,
     OUT: tl.tensor,
     POSITIONS: tl.tensor,
     ROWS: tl.tensor,
@@ -190,6 +219,8 @@ def _attend_chunks(
     first_token = tl.load(CHUNK_STARTS + chunk)
     pairs = (tl.load(CHUNK_STARTS + chunk + 1) - first_token) * group
     first_pair = (tile - _first_tile(CHUNK_STARTS, chunk, group, BLOCK_M)) * BLOCK_M
+    OPERAND: tl.constexpr = Q.dtype.element_ty if SCALES is None else tl.float16
+    squash, scale, value_scale = _with_cache_scales(SCALES, kv_head, kv_heads, squash, scale, CAPPED)
     await_inputs(CHAINED)
     if first_pair < pairs:
         pages = PAGE_TABLE + tl.load(ROWS + first_token) * table_width
@@ -197,7 +228,7 @@ def _attend_chunks(
         pair, d = first_pair + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
         head = ((first_token + pair // group) * kv_heads + kv_head) * group + pair % group
         at, live = head[:, None] * HEAD_SIZE + d, (pair < pairs)[:, None] & (d < HEAD_SIZE)
-        q, positions = tl.load(Q + at, live, 0.0), first_position + pair // group
+        q, positions = tl.load(Q + at, live, 0.0).to(OPERAND), first_position + pair // group
         seen_by_all = (first_position + first_pair // group + 1) // BLOCK_N * BLOCK_N
         end = first_position + (tl.minimum(first_pair + BLOCK_M, pairs) - 1) // group + 1
         keys, values = KEYS + kv_head * HEAD_SIZE, VALUES + kv_head * HEAD_SIZE
@@ -218,11 +249,16 @@ def _attend_chunks(
             total, peak, mass, q, keys, values, pages, seen_by_all, end, positions, kv_heads,
             window, squash, scale, HEAD_SIZE, PAGE_SIZE, WINDOWED, CAPPED, BLOCK_N, True,
         )  # fmt: skip
-        tl.store(OUT + at, total / mass[:, None], live)
+        tl.store(OUT + at, total * (value_scale / mass)[:, None], live)
 
 
 def attention(
-    queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring, gpu: Gpu
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    cache_scales: torch.Tensor | None,
+    batch: PagedBatch,
+    scoring: Scoring,
+    gpu: Gpu,
 ) -> torch.Tensor:
     tokens, heads, head_size = queries.shape
     kv_heads, table_width = cache.shape[3], batch.page_table.shape[1]
@@ -231,7 +267,7 @@ def attention(
     squash = 2 * LOG2_E * scale / cap if cap else 0.0
     settings = (window or 0, squash, LOG2_E * (cap or scale), head_size, batch.page_size, bool(window), bool(cap))
     out = torch.empty_like(queries)
-    tensors = (queries, *cache.unbind(), out, batch.positions, batch.rows, batch.page_table)
+    tensors = (queries, *cache.unbind(), cache_scales, out, batch.positions, batch.rows, batch.page_table)
     if batch.singles:
         head_tiles = kv_heads * ceil_div(group, tiles.SINGLE_QUERIES)
         split = tiles.split_for(gpu, batch.singles * head_tiles)

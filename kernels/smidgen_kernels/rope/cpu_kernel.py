@@ -5,7 +5,7 @@ import torch
 
 from smidgen_kernels.cpu import dot, serial
 from smidgen_kernels.norm.reference import Norm
-from smidgen_kernels.paging import PagedBatch
+from smidgen_kernels.paging import PagedBatch, store
 
 _NO_NORM = Norm(torch.empty(0, 0), 0.0)
 
@@ -40,10 +40,20 @@ def rope_and_store(
     qkv: torch.Tensor,
     qk_norm: Norm | None,
     cache: torch.Tensor,
+    cache_scales: torch.Tensor | None,
     batch: PagedBatch,
     rotation: torch.Tensor,
     rotation_rows: torch.Tensor,
 ) -> torch.Tensor:
     norm = qk_norm or _NO_NORM
-    tensors = (qkv, norm.weight, cache, batch.slots, rotation, rotation_rows)
-    return torch.from_numpy(_rope_and_store(*(tensor.numpy() for tensor in tensors), norm.eps))
+
+    def rotate(pages: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        tensors = (qkv, norm.weight, pages, slots, rotation, rotation_rows)
+        return torch.from_numpy(_rope_and_store(*(tensor.numpy() for tensor in tensors), norm.eps))
+
+    if cache_scales is None:
+        return rotate(cache, batch.slots)
+    page = qkv.new_empty(2, 1, len(qkv), *cache.shape[3:])  # numba cannot round to FP8
+    queries = rotate(page, torch.arange(len(qkv)))
+    store(cache, cache_scales, batch, page[:, 0])
+    return queries

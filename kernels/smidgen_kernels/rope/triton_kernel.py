@@ -9,6 +9,12 @@ from smidgen_kernels.paging import PagedBatch
 HEADS_PER_PROGRAM = 16
 
 
+@triton.jit
+def as_stored(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """As `paging.as_stored`. The conversion saturates, and keeps a NaN."""
+    return (x * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale) + x * 0.0).to(tl.float8e4nv)
+
+
 @triton.jit(do_not_specialize=["heads", "kv_heads", "table_width"])
 def _rope_and_store(
     QKV: tl.tensor,
@@ -18,6 +24,7 @@ def _rope_and_store(
     QUERIES: tl.tensor,
     KEYS: tl.tensor,
     VALUES: tl.tensor,
+    SCALES: tl.tensor,
     POSITIONS: tl.tensor,
     ROWS: tl.tensor,
     PAGE_TABLE: tl.tensor,
@@ -47,6 +54,8 @@ def _rope_and_store(
     if NORMS is not None:
         norm = NORMS + tl.where(is_query, 0, 1) * HEAD_SIZE
         low_weight, high_weight = tl.load(norm + low, d < HALF), tl.load(norm + high, d < HALF)
+    if SCALES is not None:
+        cache_scale = tl.load(SCALES + head - heads, ~is_query & (head < heads + 2 * kv_heads), 1.0)
     await_inputs(CHAINED)
 
     live = (head < heads + 2 * kv_heads) & (d < HALF)
@@ -62,6 +71,10 @@ def _rope_and_store(
     query = QUERIES + (token * heads + head) * HEAD_SIZE
     tl.store(query + low, first, live & is_query)
     tl.store(query + high, second, live & is_query)
+    if SCALES is not None:
+        first = as_stored(tl.where(is_value, given_first.to(tl.float32), first), cache_scale)
+        second = as_stored(tl.where(is_value, given_second.to(tl.float32), second), cache_scale)
+        given_first, given_second = first, second
     key = ((page.to(tl.int64) * PAGE_SIZE + position % PAGE_SIZE) * kv_heads + head - heads) * HEAD_SIZE
     tl.store(KEYS + key + low, first, live & ~is_query & ~is_value)
     tl.store(KEYS + key + high, second, live & ~is_query & ~is_value)
@@ -73,6 +86,7 @@ def rope_and_store(
     qkv: torch.Tensor,
     qk_norm: Norm | None,
     cache: torch.Tensor,
+    cache_scales: torch.Tensor | None,
     batch: PagedBatch,
     rotation: torch.Tensor,
     rotation_rows: torch.Tensor,
@@ -83,7 +97,7 @@ def rope_and_store(
     norms, eps = (qk_norm.weight, qk_norm.eps) if qk_norm else (None, 0.0)
     queries = qkv.new_empty(len(qkv), all_heads - 2 * kv_heads, head_size)
     _rope_and_store[len(qkv), ceil_div(all_heads, HEADS_PER_PROGRAM)](
-        qkv, norms, rotation if pairs else None, rotation_rows, queries, *cache.unbind(),
+        qkv, norms, rotation if pairs else None, rotation_rows, queries, *cache.unbind(), cache_scales,
         batch.positions, batch.rows, batch.page_table, queries.shape[1], kv_heads, batch.page_table.shape[1], eps,
         head_size, pairs, batch.page_size, HEADS_PER_PROGRAM, power_of_two(head_size // 2), **gpu.chaining,
     )  # fmt: skip
