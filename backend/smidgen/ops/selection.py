@@ -36,6 +36,7 @@ class Operation(Generic[Problem]):
     kernels: tuple[Kernel[Problem], ...]
     cases: Callable[[Target, Problem], Iterable[tuple[Any, ...]]]  # arguments that reach every variant
     writes_argument: int | None = None
+    precision: torch.dtype | None = None  # of its sums, if coarser than the result's dtype
 
 
 def kernel_module(name: str) -> Any:
@@ -91,7 +92,7 @@ class Mismatch(Exception):
     pass
 
 
-def compare(result: torch.Tensor, expected: torch.Tensor) -> None:
+def compare(result: torch.Tensor, expected: torch.Tensor, precision: torch.dtype | None = None) -> None:
     if (result.shape, result.dtype) != (expected.shape, expected.dtype):
         raise Mismatch(f"it gave {result.dtype} {list(result.shape)} for {expected.dtype} {list(expected.shape)}")
     if not expected.is_floating_point():
@@ -104,7 +105,7 @@ def compare(result: torch.Tensor, expected: torch.Tensor) -> None:
             raise Mismatch(f"{differing} FP8 values differ in a result of shape {list(expected.shape)}")
         return
     error = ((result.float() - expected).norm(dim=-1) / (expected.float().norm(dim=-1) + 1e-6)).max().item()
-    if not error <= TOLERANCE[expected.dtype]:
+    if not error <= TOLERANCE[precision or expected.dtype]:
         raise Mismatch(f"relative error {error:.3g} in a result of shape {list(expected.shape)}")
 
 
@@ -120,4 +121,4 @@ def self_test(operation: Operation[Problem], run: Run, target: Target, problem: 
     reference = operation.reference(target, problem)
     for case in operation.cases(target, problem):
         for expected, result in zip(results(reference, case), results(run, case), strict=True):
-            compare(result, expected)
+            compare(result, expected, operation.precision)
