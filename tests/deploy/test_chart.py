@@ -187,6 +187,7 @@ SCALED = {"enabled": True, "prometheus": "http://prometheus"}
         ({"storageUri": "pvc://weights/a", "cacheClaim": "weights"}, "cacheClaim must not be"),
         (HUB | {"adapterUris": {"x": "pvc://weights"}, "cacheClaim": "weights"}, "cacheClaim must not be"),
         ({"config": {"model": "s3://bucket/a"}}, "s3://bucket/a goes in storageUri"),
+        ({"config": {"model": "a/b", "draft_model": "s3://bucket/a"}}, "config.draft_model takes a hub id"),
         ({"config": {"model": "a/b", "adapters": {"x": "pvc://x"}}}, "pvc://x goes in"),
         (HUB | {"volumes": [{"name": "cache", "hostPath": {"path": "/x"}}]}, "has a volume named cache"),
         (HUB | {"autoscaling": {"enabled": True}}, "autoscaling.prometheus"),

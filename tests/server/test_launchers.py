@@ -70,6 +70,9 @@ def meaning(line):
         ("--quantize bitsandbytes-nf4", "--quantization nf4"),
         ("--quantize fp8", "--quantization fp8"),
         ("--quantize compressed-tensors", "--quantization compressed-tensors"),
+        ("--quantize fp8-kv", "--quantization fp8 --kv-cache-dtype fp8"),
+        ("--kv-cache-dtype fp8_e4m3fn", "--kv-cache-dtype fp8"),
+        ("--speculative-tokens 3 --speculation-max-batch-size 8", "--speculate 3"),
         ("--sharded true --num-shard 2", "--tensor-parallel 2"),
         ("--num-shard 2 --tensor-parallel 2", "--tensor-parallel 2"),
         ("--cuda-memory-fraction 0.5", "--memory-fraction 0.5"),
@@ -117,6 +120,20 @@ def test_their_flags_mean_ours(theirs, ours):
 )  # fmt: skip
 def test_whole_starts(theirs, ours):
     assert meaning(theirs) == meaning(f"serve {ours}")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve a/b --speculate 3 --kv-cache-dtype fp8",
+        "--model-id a/b --speculate 3 --kv_cache_dtype fp8_e4m3",
+        "SPECULATE=3 KV_CACHE_DTYPE=fp8_e4m3fn --model-id a/b",
+        "SPECULATE=5 KV_CACHE_DTYPE=fp8_e5m2 --model-id a/b --speculate 3 --kv-cache-dtype fp8",
+    ],
+)
+def test_flags_that_are_both_theirs_and_ours_take_effect(line):
+    config = meaning(line)
+    assert (config["speculate"], config["kv_cache_dtype"]) == (3, "fp8")
 
 
 def test_sagemakers_folder_serves_unless_a_hub_id_is_given():

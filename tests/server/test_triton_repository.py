@@ -29,6 +29,7 @@ model_warmup  # a comment
 [ { name: "w" inputs { key: "text_input" value { data_type: TYPE_STRING dims: [1] zero_data: true } } } ]
 instance_group [ { count: 2 kind: KIND_GPU gpus: [ 0, 1 ] } ]
 """
+LOOKUP = {"method": "ngram", "num_speculative_tokens": 4}
 
 
 def write_model(folder, pbtxt=VLLM, versions=(1,), adapters=None, **arguments):
@@ -72,6 +73,23 @@ def test_engine_arguments_give_the_same_config_as_our_keys(read, caplog):
     )
     assert keys_of(config) == keys_of(expected)
     assert "enforce_eager, hf_token (use HF_TOKEN)" in caplog.text and "hf_secret" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "keys"),
+    [
+        ({"kv_cache_dtype": "fp8_e4m3"}, {"kv_cache_dtype": "fp8"}),
+        ({"speculative_config": LOOKUP | {"prompt_lookup_max": 3}}, {"speculate": 4}),
+        ({"speculative_model": "[ngram]", "num_speculative_tokens": "4"}, {"speculate": 4}),
+        ({"speculative_config": {"model": "o/d", "num_speculative_tokens": 2}}, {"speculate": 2, "draft_model": "o/d"}),
+        ({"speculative_model": "/eagle/d", "num_speculative_tokens": 2}, {"speculate": 2, "draft_model": "/eagle/d"}),
+        ({"speculative_config": {"method": "medusa"}, "overrides": {"speculate": "0"}}, {}),
+    ],
+)
+def test_speculation_and_the_fp8_cache(read, caplog, arguments, keys):
+    caplog.set_level(logging.INFO)
+    assert keys_of(read(**arguments)) == keys_of(ModelConfig(model="org/v1", **keys))
+    assert ("without effect: speculative_config.prompt_lookup_max" in caplog.text) == ("lookup_max" in str(arguments))
 
 
 def test_a_crowded_config_pbtxt(read, caplog):
@@ -146,7 +164,15 @@ def test_a_flag_overrides_even_a_wrong_value(read):
         ({"max_model_length": 9}, "'max_model_length' is unknown.* did you mean 'max_model_len'"),
         ({"max_model_len": "long"}, "model.json: max_model_len: max_context must be a whole number"),
         ({"quantization": "gguf"}, "quantization must be one of"),
-        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype is not supported as 'fp8'; it may be auto"),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype must be one of auto, fp8, not 'fp8_e5m2'"),
+        ({"speculative_config": {"method": "eagle3", "model": "o/d"}}, "speculation by eagle3 is not supported"),
+        ({"speculative_model": "o/EAGLE-8B", "num_speculative_tokens": 2}, "speculation by eagle is not supported"),
+        ({"speculative_config": {"method": "ngram"}}, "speculation needs num_speculative_tokens"),
+        ({"num_speculative_tokens": 2}, "speculation needs .* a model"),
+        ({"speculative_config": LOOKUP | {"num_speculative_tokens": 99}}, "speculate must be .* 15"),
+        ({"speculative_config": LOOKUP | {"rejection_sample_method": "synthetic"}}, "not supported as 'synthetic'"),
+        ({"speculative_config": LOOKUP, "speculative_model": "o/d"}, "speculative_config excludes"),
+        ({"speculative_config": "ngram"}, "speculative_config must be a JSON object"),
         ({"rope_scaling": {"factor": 4}}, "rope_scaling is not supported"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size is not supported"),
         ({"load_format": "dummy"}, "load_format is not supported"),

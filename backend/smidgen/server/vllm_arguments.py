@@ -12,6 +12,7 @@ from smidgen.config import MAX_STEP_TOKENS, ModelConfig
 from smidgen.config_file import beside
 from smidgen.errors import CheckpointError, ConfigError
 from smidgen.model_files import quantization_settings, read_json
+from smidgen.server import vllm_speculation
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ _KEYS = {
     "dtype": "dtype",
     "enable_prefix_caching": "prefix_cache",
     "gpu_memory_utilization": "memory_fraction",
+    "kv_cache_dtype": "kv_cache_dtype",
     "max_lora_rank": "max_adapter_rank",
     "max_loras": "adapter_slots",
     "max_model_len": "max_context",
@@ -38,6 +40,7 @@ _KEYS = {
 }
 _VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "max_model_len": {"-1": None, "auto": None},
     # vLLM names a kernel along with the format.
     "quantization": {"awq_marlin": "awq", "gptq_marlin": "gptq", "gptq_bitblas": "gptq", "moe_wna16": "auto"},
@@ -54,10 +57,10 @@ _NEEDLESS = """
     lora_extra_vocab_size max_context_len_to_capture max_cpu_loras max_cudagraph_capture_size max_log_len max_logprobs
     max_long_partial_prefills max_num_partial_prefills max_paddings max_parallel_loading_workers max_seq_len_to_capture
     multi_step_stream_outputs ngram_prompt_lookup_max ngram_prompt_lookup_min num_lookahead_slots num_scheduler_steps
-    num_speculative_tokens otlp_traces_endpoint preemption_mode prefix_caching_hash_algo ray_workers_use_nsight
-    safetensors_load_strategy scheduler_delay_factor seed served_model_name speculative_config
-    speculative_draft_tensor_parallel_size speculative_model swap_space tokenizer_pool_size tokenizer_pool_type
-    trust_remote_code use_tqdm_on_load use_v2_block_manager worker_use_ray
+    otlp_traces_endpoint preemption_mode prefix_caching_hash_algo ray_workers_use_nsight safetensors_load_strategy
+    scheduler_delay_factor seed served_model_name speculative_disable_by_batch_size
+    speculative_draft_tensor_parallel_size swap_space tokenizer_pool_size tokenizer_pool_type trust_remote_code
+    use_tqdm_on_load use_v2_block_manager worker_use_ray
 """.split()  # noqa: SIM905
 _INSTEAD = {"download_dir": "HF_HUB_CACHE", "hf_token": "HF_TOKEN", "kv_cache_memory_bytes": "--kv-cache-tokens"}
 
@@ -73,7 +76,6 @@ _LACKING: dict[str, tuple[str, ...]] = {
     "generation_config": ("auto", "vllm"),  # Triton's backend takes no sampling default from either
     "hf_config_path": (),
     "hf_overrides": (),
-    "kv_cache_dtype": ("auto",),
     "load_format": ("auto", "safetensors", "bitsandbytes", "fastsafetensors", "runai_streamer"),
     "logits_processors": (),
     "logprobs_mode": ("raw_logprobs",),
@@ -95,7 +97,7 @@ _LACKING: dict[str, tuple[str, ...]] = {
     "tokenizer_mode": ("auto", "hf", "slow"),
 }
 _MUST_EQUAL = {"tokenizer": "model", "tokenizer_revision": "revision"}
-_KNOWN = (*_KEYS, *_NEEDLESS, *_LACKING, *_MUST_EQUAL, "enable_lora", _RELATIVE)
+_KNOWN = (*_KEYS, *_NEEDLESS, *_LACKING, *_MUST_EQUAL, *vllm_speculation.ARGUMENTS, "enable_lora", _RELATIVE)
 
 
 def read_arguments(file: Path, overridden: Collection[str]) -> dict[str, Any]:
@@ -104,6 +106,8 @@ def read_arguments(file: Path, overridden: Collection[str]) -> dict[str, Any]:
     try:
         _check_supported(given)
         keys = _mapped(given, file, overridden)
+        speculation, tuning = ({}, []) if "speculate" in overridden else vllm_speculation.speculation_keys(given)
+        keys |= {key: _checked(key, value, "speculative decoding") for key, value in speculation.items()}
         has_adapters = _flag(given, "enable_lora")
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
@@ -112,7 +116,7 @@ def read_arguments(file: Path, overridden: Collection[str]) -> dict[str, Any]:
         keys["adapters"] = _checked("adapters", _read(adapters), str(adapters))
     elif not has_adapters and os.path.exists(adapters):
         log.warning("%s is not read, since enable_lora is not true in %s", adapters, file.name)
-    if needless := [name for name in given if name in _NEEDLESS]:
+    if needless := [name for name in given if name in _NEEDLESS] + tuning:
         notes = (f"{name} (use {_INSTEAD[name]})" if name in _INSTEAD else name for name in needless)
         log.info("%s: not needed here, and so without effect: %s", file, ", ".join(notes))
     return keys

@@ -49,6 +49,7 @@
 {{- range append (values ($model.config.adapters | default dict)) ($model.config.model | default "") }}
   {{- if contains "://" . }}{{ $uriInConfig = . }}{{ end }}
 {{- end }}
+{{- $draft := $model.config.draft_model | default "" }}
 {{- $takenVolume := "" }}
 {{- range $model.volumes }}
   {{- if regexMatch "^(cache|cache-claim|claim-[0-9]+|config|shm|tls|tmp)$" .name }}{{ $takenVolume = .name }}{{ end }}
@@ -64,6 +65,8 @@
   give either config.model or storageUri
 {{- else if $uriInConfig -}}
   config takes hub ids and folders; {{ $uriInConfig }} goes in storageUri or adapterUris
+{{- else if contains "://" $draft -}}
+  config.draft_model takes a hub id, or a folder in one of the model's volumes, and not {{ $draft }}
 {{- else if $takenVolume -}}
   the chart has a volume named {{ $takenVolume }}; give yours another name
 {{- else if $namedTwice -}}

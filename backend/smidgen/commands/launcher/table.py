@@ -135,20 +135,25 @@ def _source(value: str) -> Effect:
 
 _OWN_ROUNDING = "is int8 in groups of 128, with unrounded activations, so answers may differ slightly"
 _NO_SUCH_FORMAT = refused("that format cannot be read; use a GPTQ, AWQ or compressed-tensors checkpoint")
-_NO_KV_QUANTIZATION = refused("the KV cache is never quantized")
 _QUANTIZE = {
     **dict.fromkeys(("awq", "gptq", "compressed-tensors", "fp8"), sets("quantization")),
     "bitsandbytes": fixes("quantization", "int8", f"on an unquantized checkpoint {_OWN_ROUNDING}"),
     "eetq": fixes("quantization", "int8", _OWN_ROUNDING),
     "bitsandbytes-nf4": fixes("quantization", "nf4"),
     "bitsandbytes-fp4": refused("use bitsandbytes-nf4, or leave it out for a checkpoint that is stored in fp4"),
-    "fp8-kv": _NO_KV_QUANTIZATION,
+    "fp8-kv": lambda _: Effect({"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     **dict.fromkeys(("exl2", "marlin", "hqq-4bit", "hqq-3bit", "hqq-2bit"), _NO_SUCH_FORMAT),
+}
+# The flag is ours too, and vLLM's.
+_KV_CACHE_DTYPE = {
+    "auto": sets("kv_cache_dtype"),
+    **dict.fromkeys(("fp8", "fp8-e4m3", "fp8-e4m3fn"), fixes("kv_cache_dtype", "fp8")),
+    "fp8-e5m2": refused("the FP8 cache is e4m3; use fp8_e4m3fn"),
 }
 
 # A row has names of one meaning. A flag is also a variable in upper case, unless _NOT_VARIABLES has it.
-# --revision, --dtype, --max-batch-size and --max-concurrent-requests are our own flags too, so only their variables
-# are here.
+# --revision, --dtype, --speculate, --max-batch-size and --max-concurrent-requests are our own flags too, so only their
+# variables are here.
 _ROWS: dict[str, Rule] = {
     # The model
     "--model-id HF_MODEL_ID": _model,
@@ -158,7 +163,7 @@ _ROWS: dict[str, Rule] = {
     "--source --adapter-source --default-adapter-source --preloaded-adapter-source": _source,
     "--trust-remote-code HF_MODEL_TRUST_REMOTE_CODE": unneeded("a repository's code is never run"),
     "--rope-scaling --rope-factor": refused("set rope_scaling in the model's config.json"),
-    "--kv-cache-dtype": _NO_KV_QUANTIZATION,
+    "--kv-cache-dtype": by_value(_KV_CACHE_DTYPE),
     "--tokenizer-config-path": refused("put that file in the model's folder, as tokenizer_config.json"),
     "--weights-cache-override": refused("give the folder of the weights as --model-id"),
     "--embedding-dim --embedding-model": refused("only text generation is served"),
@@ -194,7 +199,8 @@ _ROWS: dict[str, Rule] = {
     "--waiting-served-ratio --max-waiting-tokens --eager-prefill --chunked-prefill PREFILL_CHUNKING": unneeded(
         "prompts join the running batch at once, in chunks"
     ),
-    "--speculate --speculative-tokens --speculation-max-batch-size": unneeded("there is no speculative decoding"),
+    "SPECULATE --speculative-tokens": sets("speculate"),
+    "--speculation-max-batch-size": unneeded("speculation backs off by itself when it does not pay"),
     "--cuda-graphs --enable-cuda-graphs --compile --eager --compile-batch-size --compile-max-batch-size "
     "--compile-max-rank": unneeded("CUDA graphs are chosen at start"),
     "--backend --disable-custom-kernels --disable-sgmv ATTENTION USE_FLASH_ATTENTION FLASH_INFER DISABLE_EXLLAMA "
