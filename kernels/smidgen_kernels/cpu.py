@@ -25,8 +25,8 @@ def _compiler(**options: Any) -> Callable[[Any], Any]:
 
 serial, inlined, parallel = _compiler(), _compiler(inline="always"), _compiler(parallel=True)
 
-# Up to this many rows of x, a weight row is expanded and used at once. Beyond, BLAS on expanded blocks is faster.
-FEW_ROWS = 24
+# Up to this many rows of x, our own tiles multiply. Beyond, BLAS on expanded blocks is faster.
+FEW_ROWS = 32
 _BLOCK_WEIGHTS = 1 << 20
 
 
@@ -52,30 +52,33 @@ def stored(values: torch.Tensor) -> np.ndarray:
     return values.contiguous().view(views.get(values.dtype, values.dtype)).numpy()
 
 
+def widened(builder: Any, stored_type: Any, value: Any) -> Any:
+    """The instructions of `widen`, for one element or a vector of them."""
+    if stored_type == numba.float32:
+        return value
+    word, single = ir.IntType(32), ir.FloatType()
+    if isinstance(value.type, ir.VectorType):
+        word, single = (ir.VectorType(each, value.type.count) for each in (word, single))
+    bits = builder.shl(builder.zext(value, word), word(32 - stored_type.bitwidth))
+    if stored_type == numba.int16:
+        return builder.bitcast(bits, single)
+    exponent_bits = 5 if stored_type == numba.uint16 else 4
+    bias, sign = 2 ** (exponent_bits - 1) - 1, builder.and_(bits, word(1 << 31))
+    size = builder.lshr(builder.xor(bits, sign), word(8 - exponent_bits))
+    normal = builder.add(size, word(127 - bias << 23))
+    # Subnormal numbers are made by a conversion, since arithmetic on them is slow on some processors.
+    subnormal = builder.bitcast(builder.fmul(builder.sitofp(size, single), single(2.0 ** (-22 - bias))), word)
+    magnitude = builder.select(builder.icmp_signed("<", size, word(1 << 23)), subnormal, normal)
+    return builder.bitcast(builder.or_(magnitude, sign), single)
+
+
 @intrinsic
 def widen(_context: Any, stored_type: Any) -> Any:
     """The float32 of an element of a `stored` array, or of an FP8 code as uint8.
 
     It is written in LLVM's terms, because numba would compute in 64 bits, at half the width of vector.
     """
-
-    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> Any:
-        if stored_type == numba.float32:
-            return arguments[0]
-        word, single = ir.IntType(32), ir.FloatType()
-        bits = builder.shl(builder.zext(arguments[0], word), word(32 - stored_type.bitwidth))
-        if stored_type == numba.int16:
-            return builder.bitcast(bits, single)
-        exponent_bits = 5 if stored_type == numba.uint16 else 4
-        bias, sign = 2 ** (exponent_bits - 1) - 1, builder.and_(bits, word(1 << 31))
-        size = builder.lshr(builder.xor(bits, sign), word(8 - exponent_bits))
-        normal = builder.add(size, word(127 - bias << 23))
-        # Subnormal numbers are made by a conversion, since arithmetic on them is slow on some processors.
-        subnormal = builder.bitcast(builder.fmul(builder.sitofp(size, single), single(2.0 ** (-22 - bias))), word)
-        magnitude = builder.select(builder.icmp_signed("<", size, word(1 << 23)), subnormal, normal)
-        return builder.bitcast(builder.or_(magnitude, sign), single)
-
-    return numba.float32(stored_type), generate
+    return numba.float32(stored_type), lambda _, builder, _signature, values: widened(builder, stored_type, values[0])
 
 
 @inlined
