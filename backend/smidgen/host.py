@@ -1,13 +1,18 @@
 """The host's cores and memory, within a container's limits. torch and psutil see only the whole machine."""
 
 import contextlib
+import ctypes
 import math
+import os
 import re
+import signal
+import sys
 from pathlib import Path
 
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+_PR_SET_PDEATHSIG = 1
 
 
 def _numbers(*files: str) -> list[int]:
@@ -23,11 +28,32 @@ def core_limit() -> int | None:
     return math.ceil(quota[0] / quota[1]) if quota and quota[0] > 0 else None
 
 
+def cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(allowed, core_limit() or allowed)
+
+
 def memory() -> tuple[int, int]:
     """Bytes in all, and bytes that are free now."""
     machine = psutil.virtual_memory()
     limit = _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes")
     return min([machine.total, *limit]), machine.available
+
+
+def spare_bytes() -> int:
+    """What is free, or held only by cached files."""
+    total, free = memory()
+    for path, key in ((CGROUP / "memory.stat", "anon"), (CGROUP / "memory/memory.stat", "total_rss")):
+        with contextlib.suppress(OSError):
+            if used := re.search(rf"^{key} (\d+)", path.read_text(), re.MULTILINE):
+                return min(free, total - int(used[1]))
+    return min(free, total)
+
+
+def die_with_parent() -> None:
+    """Linux then kills this process when the thread that started it ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def process_bytes() -> int:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from smidgen.errors import EngineError
@@ -24,6 +24,12 @@ class Rules:
     disabled: Collection[str] = ()
     verdicts: Verdicts = field(default_factory=Verdicts)
     announce: Callable[[Trial], None] = lambda trial: None  # to whoever outlives this process
+    is_rehearsal: bool = False  # kernels are called but do not run, so nothing is compared, said or kept
+
+    def for_rehearsal(self) -> "Rules":
+        verdicts = Verdicts()
+        verdicts.faults = self.verdicts.faults
+        return replace(self, verdicts=verdicts, is_rehearsal=True)
 
 
 class Selector:
@@ -62,6 +68,8 @@ class Selector:
         return None
 
     def fell_back(self, event: str, cause: str) -> None:
+        if self._rules.is_rehearsal:
+            return
         if self._rules.is_strict:
             raise EngineError(f"{event}, and strict_kernels forbids a slower one. {cause}")
         if cause not in self.fallbacks:
@@ -95,8 +103,8 @@ class Selector:
             with self._on_trial(trial):
                 return run(*arguments)
 
-        if str(trial) in verdicts.passed:  # each variant must still be loaded, so that none is while serving
-            for case in operation.cases(self.target, problem):
+        if str(trial) in verdicts.passed or self._rules.is_rehearsal:
+            for case in operation.cases(self.target, problem):  # so that no variant is loaded while serving
                 run_on_trial(*case)
         else:
             self_test(operation, run_on_trial, self.target, problem)
@@ -135,6 +143,6 @@ class Selector:
         self.fell_back("A kernel failed its self-test", f"{trial}: {said}")
 
     def _warn_once(self, text: str) -> None:
-        if text not in self._said:
+        if text not in self._said and not self._rules.is_rehearsal:
             self._said.add(text)
             log.warning("%s", text)

@@ -1,0 +1,93 @@
+"""Fills Triton's cache on every core, before the self-tests would compile one variant after another.
+
+Loading is rehearsed up to the second layer, with each launch only noted. Nothing here decides anything: a variant that
+is missed, or whose compiler fails, crashes or hangs, is compiled again on its trial, which then takes the blame.
+"""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from smidgen import host
+from smidgen.forks import Job, try_in_forks
+from smidgen.messages import Crash, Load, Progress
+from smidgen.ops.selector import Rules
+from smidgen.ops.target import Target
+
+log = logging.getLogger(__name__)
+
+# Loads a model under these rules, and says how many layers it has loaded.
+LoadModel = Callable[[Rules, Callable[[int], None]], object]
+
+_COMPILER_BYTES = 2**30
+
+
+class _Enough(Exception):
+    pass
+
+
+def compile_ahead(
+    load: Load, target: Target, rules: Rules, report: Callable[[Progress], None], load_model: LoadModel
+) -> float:
+    """Returns the seconds that it took."""
+    was_compiled_before = rules.verdicts.passed or load.trust == "faults"
+    if target.device.type != "cuda" or was_compiled_before or (compilers := _compilers(load)) < 2:
+        return 0
+    began = time.monotonic()
+    try:
+        jobs = rehearse(rules, load_model)
+        # It gives up in time for the watchdog, which could name no kernel.
+        for done, _ in enumerate(try_in_forks(jobs, compilers, load.config.stall_timeout / 2), 1):
+            report(Progress("compiling kernels", done, len(jobs)))
+    except Crash:
+        raise
+    except Exception as error:  # if the fault is the checkpoint's, loading it will say so
+        log.info("The kernels cannot be compiled together, so each is on its trial: %s", error)
+    torch.cuda.empty_cache()
+    return time.monotonic() - began
+
+
+def rehearse(rules: Rules, load_model: LoadModel) -> list[Job]:
+    """A job for each variant that the first layer's self-tests would have to compile or load."""
+
+    def stop_at_the_second(layers: int) -> None:
+        if layers:
+            raise _Enough
+
+    with _launches_noted() as jobs, contextlib.suppress(_Enough):
+        load_model(rules.for_rehearsal(), stop_at_the_second)
+    return list(jobs.values())
+
+
+def _compilers(load: Load) -> int:
+    return min(host.cores(), host.spare_bytes() // _COMPILER_BYTES) // (load.place.local_size if load.place else 1)
+
+
+@contextlib.contextmanager
+def _launches_noted() -> Iterator[dict[object, Job]]:
+    """No kernel runs, not even one that is compiled: its inputs may be those that another has not written."""
+    from triton.runtime import JITFunction, cache, driver
+
+    cache.triton_key()  # it hashes the whole compiler, which each fork would do again
+    jobs: dict[object, Job] = {}
+    run, compile_variant = JITFunction.run, JITFunction._do_compile
+
+    def build(*variant: Any) -> None:
+        kernel = compile_variant(*variant)
+        driver.active.launcher_cls(kernel.src, kernel.metadata)  # Triton 3.6 runs a C compiler for each signature
+
+    def note(function: Any, key: str, *details: Any) -> None:
+        # Triton's hash of a source depends on which others it has hashed before, so keep the trials' order here.
+        jobs[function.cache_key, key] = partial(build, function, key, *details)
+
+    JITFunction.run = lambda *arguments, **options: run(*arguments, **options | {"warmup": True})
+    JITFunction._do_compile = note
+    try:
+        yield jobs
+    finally:
+        JITFunction.run, JITFunction._do_compile = run, compile_variant
