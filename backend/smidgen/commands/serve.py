@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from smidgen.commands.flags import add_config_flags, config_overrides, spellings
 from smidgen.config import ModelConfig
+from smidgen.engine.placement import early_workers
+from smidgen.engine.tokenizer import keep_torch_from_transformers
 from smidgen.errors import ConfigError
 from smidgen.logs import LOG_FORMATS
 from smidgen.server.access import KEY_VARIABLE, Access
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from smidgen.server.predictor import Predictor
 
 
+_MOST_EARLY_WORKERS = 8  # the degree is not checked yet, and may be mistyped
 _SUMMARY = "serve models over KServe's V2 protocol, on gRPC and REST"
 _PARSER_OPTIONS: dict[str, Any] = {
     "description": _SUMMARY,
@@ -92,11 +95,16 @@ def run(args: argparse.Namespace) -> int:
     source = str(args.model_repository or args.model or args.model_flag or "")
     configs, failures = read_models(source, args.model_name, overrides)
 
-    from smidgen.server.lifecycle import Server  # kserve takes seconds to import, so mistakes are found first
+    # A subclass may set variables for its workers, change the config, or want transformers' models.
+    first, is_stock = next(iter(configs.values())), not args.predictor
+    with early_workers(min(first.tensor_parallel, _MOST_EARLY_WORKERS) if is_stock and not first.ray_address else 0):
+        from smidgen.server.lifecycle import Server  # kserve takes seconds to import, so mistakes are found first
 
-    predictor_class = _predictor_class(args.predictor or "smidgen:Predictor")
-    predictors = [predictor_class(name, config) for name, config in configs.items()]
-    Server(predictors, failures, options).run()
+        if is_stock:
+            keep_torch_from_transformers()
+        predictor_class = _predictor_class(args.predictor or "smidgen:Predictor")
+        predictors = [predictor_class(name, config) for name, config in configs.items()]
+        Server(predictors, failures, options).run()
     return 0
 
 

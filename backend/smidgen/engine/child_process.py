@@ -71,6 +71,10 @@ class ChildProcess:
         with contextlib.suppress(ProcessLookupError):
             self._process.kill()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._gone.is_set()
+
     def is_stopped(self) -> bool:
         with contextlib.suppress(psutil.Error):
             return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED

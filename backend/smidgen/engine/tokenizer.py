@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import json
+import logging
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -82,6 +84,10 @@ class Tokenizer:
                 return bytes(map(_BYTE_OF_LETTER.__getitem__, spelt))
         return text.encode()
 
+    def ordinary_tokens(self) -> dict[str, int]:
+        """The vocabulary without the tokens that were added to it."""
+        return {token: at for token, at in self._backend.get_vocab(False).items() if token not in self.added_ids}
+
     def chat_template(self, has_tools: bool) -> str:
         try:
             return self._loaded.get_chat_template(tools=[] if has_tools else None)
@@ -104,6 +110,22 @@ class Tokenizer:
         if not (eos_ids := tuple(sorted(token_id for token_id in self.eos_ids if 0 <= token_id < model_size))):
             raise InvalidRequest("structured output needs an EOS token to end on, and this model has none")
         return Vocabulary(self._backend.to_str(), max(model_size, self._backend.get_vocab_size()), eos_ids)
+
+
+def keep_torch_from_transformers() -> None:
+    """For a process that wants only tokenizers of it. transformers otherwise imports torch, which takes seconds."""
+    if "torch" in sys.modules:
+        return
+    logger = logging.getLogger("transformers")
+    sys.modules["torch"], logger.disabled = None, True  # type: ignore[assignment]  # it warns that torch is absent
+    try:
+        with contextlib.suppress(Exception):  # loading a tokenizer will say what is wrong
+            from transformers.utils import is_torch_available
+
+            is_torch_available()  # it keeps the answer
+    finally:
+        del sys.modules["torch"]
+        logger.disabled = False
 
 
 def _configured_eos_ids(folder: Path) -> frozenset[int]:
