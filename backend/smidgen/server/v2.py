@@ -1,6 +1,5 @@
 """What a V2 call means, whichever transport brought it: Triton's vLLM tensors to a Request, and Deltas back."""
 
-import asyncio
 import re
 import reprlib
 from collections import defaultdict
@@ -14,6 +13,7 @@ from smidgen.errors import InvalidRequest
 from smidgen.request import Delta, Request, check_prompt_types
 from smidgen.sampling import SamplingParams
 from smidgen.server.tensors import INPUTS, OUTPUTS
+from smidgen.server.writing import written
 from smidgen.validation import unknown_name
 
 Outputs = dict[str, list[Any]]  # the tensors of one response
@@ -22,7 +22,6 @@ MAX_ID_LENGTH = 1024  # each response of a stream repeats it
 
 _RETURN_FLAGS = {name: name.removeprefix("return_") for name in INPUTS if name.startswith("return_")}
 _NEED_LOGPROBS = {"cumulative_logprob", "logprobs", "output_logprobs"}
-_INLINE_LOGPROBS = 64  # those of more tokens are written out on a thread
 
 
 def json_object(text: str | bytes, what: str) -> dict[str, Any]:
@@ -168,10 +167,7 @@ class Call:
             "prompt_logprobs": delta.prompt_logprobs,
         }
         if "logprobs" in self._outputs:
-            if len(delta.top_logprobs) <= _INLINE_LOGPROBS:
-                values["logprobs"] = [_logprobs_json(delta, token_text)]
-            else:
-                values["logprobs"] = [await asyncio.to_thread(_logprobs_json, delta, token_text)]
+            values["logprobs"] = [await written(lambda: _logprobs_json(delta, token_text), len(delta.top_logprobs))]
         return {name: values[name] for name in self._outputs}
 
 

@@ -1,13 +1,11 @@
 """Runs the requests of one call, and puts their choices in OpenAI's envelope, whole or as chunks."""
 
-import asyncio
 import dataclasses
 import functools
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from importlib import metadata
-from typing import TypeVar
 
 from starlette.requests import Request as HttpRequest
 
@@ -21,12 +19,9 @@ from smidgen.server.openai.errors import ModelNotFound
 from smidgen.server.openai.settings import CommonBody
 from smidgen.server.own_prompts import OwnPrompts
 
-T = TypeVar("T")
 ChunkWriter = Callable[[Delta], Awaitable[Json]]  # of one request; gives a chunk's fields beside its envelope
 
 DONE = "[DONE]"
-
-_INLINE_TOKENS = 64  # the log-probabilities of more are written out on a thread
 
 
 class Call:
@@ -112,10 +107,6 @@ class Call:
                 raise
             known = ", ".join(self._dataplane.predictors)
             raise ModelNotFound(f"there is no model {name!r:.100}; this server has {known}; and {error}") from None
-
-
-async def written(write: Callable[[], T], tokens: int) -> T:
-    return write() if tokens <= _INLINE_TOKENS else await asyncio.to_thread(write)
 
 
 def _without_answer(delta: Delta) -> Delta:

@@ -14,12 +14,13 @@ from smidgen.server import choices
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.http_endpoint import Events, Handler, Json, parse_body
 from smidgen.server.openai import conversation, tgi_client
-from smidgen.server.openai.call import Call, written
+from smidgen.server.openai.call import Call
 from smidgen.server.openai.logprobs import chat_logprobs, prompt_logprobs
 from smidgen.server.openai.models import receiving
 from smidgen.server.openai.settings import CommonBody
 from smidgen.server.tool_calls import CallPart, ToolUse
 from smidgen.server.v2 import json_object, merge_settings
+from smidgen.server.writing import written
 
 
 class ChatBody(CommonBody):

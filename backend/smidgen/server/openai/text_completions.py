@@ -12,11 +12,12 @@ from smidgen.sampling import MAX_LOGPROBS, SamplingParams
 from smidgen.server import choices
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.http_endpoint import Events, Handler, Json, parse_body
-from smidgen.server.openai.call import Call, written
+from smidgen.server.openai.call import Call
 from smidgen.server.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from smidgen.server.openai.models import receiving
 from smidgen.server.openai.settings import CommonBody
 from smidgen.server.v2 import json_object
+from smidgen.server.writing import written
 
 
 class _Body(CommonBody):

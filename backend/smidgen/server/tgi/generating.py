@@ -1,6 +1,5 @@
 """The routes that generate."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -19,8 +18,7 @@ from smidgen.server.tgi.json_pieces import json_pieces
 from smidgen.server.tgi.parameters import Body, requests_of
 from smidgen.server.tgi.replies import Reply
 from smidgen.server.v2 import json_object
-
-_INLINE_TOKENS = 200  # the details of more are written on a thread
+from smidgen.server.writing import written
 
 
 def model_named(dataplane: DataPlane, call: HttpRequest, in_body: object = None) -> str:
@@ -79,8 +77,7 @@ class Generating:
             whole = reply.whole([requests[place] for place in order], [answers[place] for place in order], prefill_ids)
             return b"".join(json_pieces([whole] if in_list else whole))
 
-        is_small = sum(len(answer.logprobs) + len(prefill_ids) for answer in answers) <= _INLINE_TOKENS
-        body = content() if is_small else await asyncio.to_thread(content)
+        body = await written(content, sum(len(answer.logprobs) + len(prefill_ids) for answer in answers))
         return Response(body, headers=_headers(best, time.monotonic() - began), media_type="application/json")
 
 
