@@ -269,6 +269,48 @@ def test_each_token_has_its_own_text_and_they_join_to_the_whole(tgi, steps, stop
         assert end["details"]["finish_reason"] == reason
 
 
+@pytest.mark.parametrize("at_once", [1, 2, 3, 7, 16])
+def test_every_protocol_counts_tokens_that_come_together_one_by_one(tgi, at_once):
+    said, ids = "a€xyxyz and more".encode(), list("a€xyxyz".encode())
+    script = {"x-script": json.dumps([list(said[start:][:at_once]) for start in range(0, len(said), at_once)])}
+    scores, gaps_before = [-token_id for token_id in ids], gaps_counted(tgi)
+
+    def streamed(path, **body):
+        lines = tgi.http.post(path, json={"stream": True, "stop": ["xyz"]} | body, headers=script).text.split("\n\n")
+        return [json.loads(line.removeprefix("data: ")) for line in lines if line not in ("", "data: [DONE]")]
+
+    events = events_of(post(tgi, "/generate_stream", script, stop=["xyz"]))
+    assert [(each["index"], each["token"]["id"], each["token"]["logprob"]) for each in events] == [
+        (index, token_id, -token_id) for index, token_id in enumerate(ids, 1)
+    ]
+    assert [each["token"]["text"] for each in events] == ["a", "", "", *"€xyxyz"]
+    assert [each["details"] and each["details"]["generated_tokens"] for each in events] == [None] * 8 + [9]
+
+    usage = {"model": "tiny", "stream_options": {"include_usage": True}}
+    *chunks, last = streamed("/v1/completions", prompt="a", logprobs=1, **usage)
+    parts = [chunk["choices"][0] for chunk in chunks]
+    assert ("".join(part["text"] for part in parts), last["usage"]["completion_tokens"]) == ("a€xy", 9)
+    assert [each for part in parts for each in part["logprobs"]["token_logprobs"]] == scores
+    assert [each for part in parts for each in part["logprobs"]["text_offset"]] == [0, 1, 1, 1, 2, 3, 4, 5, 6]
+
+    messages = [{"role": "user", "content": "a"}]
+    _, *chunks, last = streamed("/v1/chat/completions", messages=messages, logprobs=True, **usage)
+    parts = [chunk["choices"][0] for chunk in chunks]
+    assert ("".join(part["delta"]["content"] for part in parts), last["usage"]["completion_tokens"]) == ("a€xy", 9)
+    assert [each["logprob"] for part in parts for each in part["logprobs"]["content"]] == scores
+
+    flags = dict.fromkeys(("return_logprobs", "return_num_output_tokens", "return_cumulative_logprob"), True)
+    parts = streamed("/v2/models/tiny/generate_stream", text_input="a", **flags)
+    assert "".join(part["text_output"] for part in parts) == "a€xy"
+    assert (sum(part["num_output_tokens"] for part in parts), parts[-1]["cumulative_logprob"]) == (9, sum(scores))
+    assert [list(each) for part in parts for each in json.loads(part["logprobs"])] == [[str(each)] for each in ids]
+    assert gaps_counted(tgi) - gaps_before == 4 * 8
+
+
+def gaps_counted(tgi):
+    return sum(map(float, re.findall(r"smidgen_inter_token_seconds_count\S* (.*)", tgi.http.get("/metrics").text)))
+
+
 def test_what_hooks_say_is_what_the_caller_gets(tgi):
     for headers, whole_text, streamed_text in (
         ({"x-hook": "shout", "x-script": json.dumps([[97, 98], [99], [EOS]])}, "<ABC>", "<AB><C><>"),

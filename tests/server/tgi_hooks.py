@@ -24,10 +24,17 @@ class Scripted(Hooked):
         for step in steps:
             for token_id in step:
                 left -= 1
+                if answer.finished:
+                    break
+                if request.sampling.logprobs is not None:
+                    answer.delta.logprobs.append(-token_id)
+                    answer.delta.top_logprobs.append({token_id: -token_id})
                 answer.add(
                     token_id, "stop" if token_id in self.engine.tokenizer.eos_ids else None if left else "length"
                 )
             yield answer.take()
+            if answer.finished:
+                return
 
     async def healthy(self):
         return not Path(os.environ["UNWELL_FILE"]).exists() and await super().healthy()

@@ -100,6 +100,8 @@ class Record:
         else:
             self._first_token_at, self._prompt_tokens = now, delta.num_prompt_tokens
             totals.first_token.add(now - self._began)
+            if count > 1:
+                totals.inter_token.add(0, shared_by=count - 1)
             totals.prompt_tokens += delta.num_prompt_tokens
         self._last_token_at = now
         self._generated_tokens += count
