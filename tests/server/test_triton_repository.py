@@ -29,6 +29,7 @@ model_warmup  # a comment
 [ { name: "w" inputs { key: "text_input" value { data_type: TYPE_STRING dims: [1] zero_data: true } } } ]
 instance_group [ { count: 2 kind: KIND_GPU gpus: [ 0, 1 ] } ]
 """
+DRAFT = {"model": "o/d", "num_speculative_tokens": 2}
 LOOKUP = {"method": "ngram", "num_speculative_tokens": 4}
 
 
@@ -81,8 +82,9 @@ def test_engine_arguments_give_the_same_config_as_our_keys(read, caplog):
         ({"kv_cache_dtype": "fp8_e4m3"}, {"kv_cache_dtype": "fp8"}),
         ({"speculative_config": LOOKUP | {"prompt_lookup_max": 3}}, {"speculate": 4}),
         ({"speculative_model": "[ngram]", "num_speculative_tokens": "4"}, {"speculate": 4}),
-        ({"speculative_config": {"model": "o/d", "num_speculative_tokens": 2}}, {"speculate": 2, "draft_model": "o/d"}),
+        ({"speculative_config": DRAFT}, {"speculate": 2, "draft_model": "o/d"}),
         ({"speculative_model": "/eagle/d", "num_speculative_tokens": 2}, {"speculate": 2, "draft_model": "/eagle/d"}),
+        ({"speculative_config": DRAFT | {"revision": "v2"}}, {"speculate": 2, "draft_model": "o/d@v2"}),
         ({"speculative_config": {"method": "medusa"}, "overrides": {"speculate": "0"}}, {}),
     ],
 )

@@ -3,6 +3,7 @@
 import reprlib
 from typing import Any
 
+from smidgen.config import is_written_as_path
 from smidgen.errors import ConfigError
 
 ARGUMENTS = ("speculative_config", "speculative_model", "num_speculative_tokens")
@@ -26,11 +27,12 @@ def speculation_keys(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     method = settings.pop("method", None) or _method_for(str(model))
     if method not in (*_BY_LOOKUP, "draft_model"):
         raise ConfigError(f"speculation by {method!s:.50} is not supported, only by ngram or draft_model{_WAY_OUT}")
-    for name, harmless in (("rejection_sample_method", "standard"), ("revision", "main")):
-        if (value := settings.pop(name, harmless)) != harmless:
-            raise ConfigError(f"speculative_config: {name} is not supported as {reprlib.repr(value)}{_WAY_OUT}")
+    if (way := settings.pop("rejection_sample_method", "standard")) != "standard":
+        raise ConfigError(f"rejection_sample_method is not supported as {reprlib.repr(way)}{_WAY_OUT}")
     if not count or not (model or method in _BY_LOOKUP):
         raise ConfigError(f"speculation needs num_speculative_tokens, and a model or the method ngram{_WAY_OUT}")
+    if "revision" in settings and not is_written_as_path(str(model)):
+        model = f"{model}@{settings.pop('revision')}"
     keys = {"speculate": count} | ({} if method in _BY_LOOKUP else {"draft_model": model})
     return keys, [f"speculative_config.{name:.100}" for name in settings]
 
