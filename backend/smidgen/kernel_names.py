@@ -12,6 +12,7 @@ OPERATIONS = {  # each with the kinds of kernel that it has
     "expert_route": _ON_A_GPU,
     "float_matmul": KINDS,
     "fp8_matmul": ("gluon", "triton"),
+    "fp8_over_4_bits": ("gluon", "triton"),
     "gather": _ON_A_GPU,
     "int_matmul": KINDS,
     "lora": _ON_A_GPU,

@@ -210,7 +210,7 @@ def test_leftovers_that_change_nothing(tmp_path, caplog):
     names = [f"{LAYER}.self_attn.{scale}" for scale in scales] + [f"{LAYER}.{buffer}" for buffer in buffers]
     edit_tensors(folder := copy_committed(STATIC, tmp_path), {name: torch.tensor(0.05) for name in names})
     assert_gives_its_logits(folder)
-    assert caplog.text.count("The KV cache is not quantized") == 1
+    assert caplog.text.count("kv_cache_dtype: fp8 would use") == 1
 
 
 @pytest.mark.parametrize(

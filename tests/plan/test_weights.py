@@ -37,7 +37,8 @@ def loaded(folder, config, card, dtype, rank):
     spec, group = read_spec(folder), Group(CPU)
     group.rank, group.size = rank, config.tensor_parallel
     gpu = card and Gpu(card.capability, card.processors, 0)
-    target = Target(PosingAsGpu("cpu") if card else CPU, dtype, 16, config.fp8_arithmetic, True, posing_as=gpu)
+    trades = {"fp8_activations": config.fp8_activations, "int8_head": config.head_quantization == "int8"}
+    target = Target(PosingAsGpu("cpu") if card else CPU, dtype, 16, config.fp8_arithmetic, True, gpu, **trades)
     with mock.patch.multiple(selector, self_test=mock.Mock(), finish_work=mock.Mock(), is_poisoned=lambda _: False):
         ops = Ops(target, layer_shape(spec, Shard.plan(spec, group.size, rank), 64, 16), spec.vocab_size)
         decoder = load_decoder(spec, Checkpoint(folder, config.quantization, CPU), ops, group, 64, lambda done: None)
@@ -92,3 +93,11 @@ def test_tied_tables_and_widths_that_need_padding(tmp_path, both_are_stored):
     for gpu in ("cpu", "h100"):
         for quantization in ("nf4", "fp8"):
             assert_planned_as_loaded(tmp_path, gpu, 2, quantization=quantization)
+
+
+@pytest.mark.parametrize(("gpu", "ranks"), [("cpu", 1), ("h100", 2), ("l4", 1)])
+def test_fp8_activations_and_an_int8_head(tmp_path, gpu, ranks):
+    trades = {"fp8_activations": True, "head_quantization": "int8"}
+    write_llama(tmp_path, tie_word_embeddings=True, hidden_size=200, intermediate_size=332, vocab_size=301)
+    assert_planned_as_loaded(tmp_path, gpu, ranks, quantization="nf4", **trades)
+    assert_planned_as_loaded(MODELS["gptq-qwen3-moe"], gpu, ranks, **trades)

@@ -6,6 +6,7 @@ from smidgen.ops import Target
 from smidgen_kernels.gpu import Gpu
 from support.layer_variants import layer_variants
 from support.matmul_variants import matmul_variants
+from support.trade_variants import trade_variants
 
 CARDS = {
     "a100": Gpu(80, 108, 163 * 1024),
@@ -17,7 +18,7 @@ DTYPES = ("float16", "bfloat16")
 
 
 def variants(card, dtype):
-    return [*matmul_variants(CARDS[card], dtype), *layer_variants(CARDS[card])]
+    return [*matmul_variants(CARDS[card], dtype), *trade_variants(CARDS[card]), *layer_variants(CARDS[card])]
 
 
 def all_variants():

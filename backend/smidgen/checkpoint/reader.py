@@ -1,6 +1,5 @@
 """A model folder, read as the config's `quantization` asks."""
 
-import logging
 import re
 from collections.abc import Callable
 from functools import partial
@@ -14,8 +13,6 @@ from smidgen.checkpoint.window import Axis, Window
 from smidgen.errors import ConfigError
 from smidgen.weights import DenseWeight, FloatWeight, IntWeight, Outline, Weight
 
-log = logging.getLogger(__name__)
-
 LOAD_TIME_SCHEMES: dict[str, Callable[[torch.Tensor], Weight]] = {
     "fp8": FloatWeight.to_fp8,
     "int8": partial(IntWeight.quantize, bits=8),
@@ -27,7 +24,7 @@ LEFTOVER_BUFFER = re.compile(
     r"(^|\.)((original_)?inv_freq|cos_cached|sin_cached|position_ids|causal_mask|masked_bias|_extra_state"
     r"|(attn|attention|self_attention|transformer)\.bias)$"
 )
-# For rounding keys, values and attention's other operands, which we leave as they are.
+# For rounding attention's operands. Of these, an FP8 cache reads the scales of keys and values.
 CACHE_SCALE = re.compile(r"\.(([qkv]|kv|prob)_(scale|global_scale|zero_point)|[qkv]+_proj\.output_(scale|zero_point))$")
 
 
@@ -108,9 +105,7 @@ class Checkpoint:
 
     def require_all_read(self) -> None:
         """A tensor that nothing used is a part of the model that we would leave out."""
-        if scales := sorted(filter(CACHE_SCALE.search, self.tensors.unread)):
-            log.info("The KV cache is not quantized, so its scales (%s and the like) are not needed.", scales[0])
-            self.tensors.skip(*scales)
+        self.tensors.skip(*filter(CACHE_SCALE.search, self.tensors.unread))
         if unused := sorted(name for name in list(self.tensors.unread) if not self._changes_nothing(name)):
             others = f", nor do {len(unused) - 1} more" if len(unused) > 1 else ""
             raise self.tensors.error(unused[0], f"has no place in the model that config.json describes{others}")

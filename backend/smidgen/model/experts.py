@@ -45,7 +45,7 @@ def _stacked(ops: Ops, experts: Sequence[Expert], top_k: int, activation: Activa
 
 
 def _one_by_one(ops: Ops, experts: Sequence[Expert], activation: Activation) -> _Bank:
-    mlps = [Mlp(ops, up, down, activation, after_norm=False) for up, down in experts]
+    mlps = [Mlp(ops, up, down, activation, is_expert=True) for up, down in experts]
     return _Bank(ops.matmuls.one_by_one(mlps), sum(mlp.nbytes for mlp in mlps))
 
 

@@ -10,11 +10,19 @@ from smidgen.group import Group
 from smidgen.model.adapter_slots import AdapterSite, Source
 from smidgen.model.decoder import Decoder, Layer
 from smidgen.model.experts import Expert, Experts
-from smidgen.model.naming import embedding_source, expert_block, expert_modules, names_in, stacked_experts
+from smidgen.model.naming import (
+    embedding_source,
+    expert_block,
+    expert_modules,
+    layer_prefixes,
+    names_in,
+    stacked_experts,
+)
 from smidgen.model.projection import Mlp, Module, Projection
 from smidgen.model.rope import Rope
 from smidgen.model.sharding import Shard, indices, part_of
 from smidgen.model.spec import ExpertsSpec, LayerSpec, ModelSpec
+from smidgen.model.trades import cache_scales_of, log_fp8_activations, rounded_head
 from smidgen.ops import LayerShape, Norm, Ops, Scoring
 from smidgen.weights import DenseWeight, Weight
 
@@ -64,10 +72,11 @@ class _Loader:
 
     def decoder(self, layers_loaded: Callable[[int], None]) -> Decoder:
         spec, names, checkpoint = self.spec, self.names, self.checkpoint
-        layers = []
+        layers, prefixes = [], layer_prefixes(spec, names)
+        cache_scales = cache_scales_of(checkpoint, prefixes, spec.kv_heads, self.shard, self.ops.target)
         for index, layer in enumerate(spec.layers):
             layers_loaded(index)
-            layers.append(self._layer(layer, f"{names.root}.{names.layers}.{index}"))
+            layers.append(self._layer(layer, prefixes[index], cache_scales[index]))
         layers_loaded(len(layers))
         positions = None
         if names.position_embedding:
@@ -97,6 +106,8 @@ class _Loader:
                 log.info("Left out %d tensors named %s*, which play no part in generating text.", count, prefix)
                 checkpoint.ignore(prefix)
         checkpoint.require_all_read()
+        if self.ops.target.fp8_activations:
+            log_fp8_activations(self.ops, any(layer.experts for layer in spec.layers))
         return decoder
 
     def _rotation(self, rope: Rope | None) -> torch.Tensor:
@@ -127,9 +138,11 @@ class _Loader:
         shape, tokens = (self.spec.vocab_size, self.spec.hidden_size), self.shard.vocabulary
         stored = checkpoint.tensors.read(f"{source}.weight", shape, cut=[[slice(tokens.start, tokens.stop)]])
         embedding = stored.to(dtype) if stored.element_size() >= dtype.itemsize else stored
-        if tied and not checkpoint.holds(head_name):
-            return embedding, DenseWeight(embedding)
-        head = checkpoint.stored_weight(head_name, Axis(shape[0], indices(tokens)), self.hidden)
+        head: Weight = DenseWeight(stored)
+        if not tied or checkpoint.holds(head_name):
+            head = checkpoint.stored_weight(head_name, Axis(shape[0], indices(tokens)), self.hidden)
+        if self.ops.target.int8_head:
+            return embedding, rounded_head(head)
         is_copy = tied and isinstance(head, DenseWeight) and torch.equal(head.values, stored)
         return embedding, DenseWeight(embedding) if is_copy else head
 
@@ -158,13 +171,13 @@ class _Loader:
             scales = scales[inputs.wanted]
         return Module(weight, None if self.shard.rank else bias, scales, Source(name, self.hidden, inputs))
 
-    def _layer(self, layer: LayerSpec, prefix: str) -> Layer:
+    def _layer(self, layer: LayerSpec, prefix: str, cache_scales: torch.Tensor | None) -> Layer:
         spec, names, hidden = self.spec, self.names, self.spec.hidden_size
         for mask in names.masks:
             self.checkpoint.ignore(f"{prefix}.{mask}")
         qk_weights = [self._norm_weight(f"{prefix}.{name}", spec.head_size) for name in names.qk_norms or ()]
         branch_weights = [self._norm_weight(f"{prefix}.{name}", hidden) for name in names.branch_norms or ()]
-        qkv = Projection(self.ops, self._qkv(prefix), after_norm=True)
+        qkv = Projection(self.ops, self._qkv(prefix), after_norm=True, is_traded=True)
         attended = Axis(spec.heads * spec.head_size, indices(self.shard.heads, spec.head_size))
         output = self._summed_module(f"{prefix}.{names.output}", attended, "output" in spec.biased)
         width = layer.mlp_width
@@ -174,11 +187,12 @@ class _Loader:
             qk_norm=Norm(torch.stack(qk_weights), spec.norm_eps) if qk_weights else None,
             rotation=self.rotations[layer.rope],
             scoring=Scoring(spec.attention_scale, _window(layer, self.max_context), spec.attention_cap),
-            output=Projection(self.ops, [output]),
+            output=Projection(self.ops, [output], is_traded=True),
             attention_branch_weight=branch_weights[0] if branch_weights else None,
             mlp_norm=self._norm(f"{prefix}.{names.mlp_norm}"),
             mlp=self._experts(prefix, width, layer.experts) if layer.experts else self._mlp(prefix, width),
             mlp_branch_weight=branch_weights[1] if branch_weights else None,
+            cache_scales=cache_scales,
         )
 
     def _qkv(self, prefix: str) -> list[Module]:
@@ -208,7 +222,7 @@ class _Loader:
 
     def _mlp(self, prefix: str, width: int) -> Mlp:
         up, down = self._mlp_modules(prefix, self.names.up, self.names.down, width, "mlp" in self.spec.biased)
-        return Mlp(self.ops, up, down, self.spec.activation, after_norm=True)
+        return Mlp(self.ops, up, down, self.spec.activation, is_expert=False)
 
     def _experts(self, prefix: str, width: int, spec: ExpertsSpec) -> Experts:
         """Every rank has the router, and a part of each expert."""

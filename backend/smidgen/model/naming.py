@@ -12,6 +12,10 @@ def names_in(checkpoint: Checkpoint, spec: ModelSpec) -> Names:
     return next((each for each in spec.names if checkpoint.holds(f"{each.root}.{each.final_norm}")), spec.names[0])
 
 
+def layer_prefixes(spec: ModelSpec, names: Names) -> list[str]:
+    return [f"{names.root}.{names.layers}.{index}" for index in range(len(spec.layers))]
+
+
 def embedding_source(checkpoint: Checkpoint, names: Names, is_tied: bool) -> str:
     """Of two tied tensors, a writer may have kept either, or both."""
     own = f"{names.root}.{names.embedding}"

@@ -52,10 +52,16 @@ class Projection:
 
     Kernels need consecutive groups, so an act-order weight takes its inputs in another order. The projection
     gathers them itself, unless `after_norm` and one order serves: then the norm must write them in `input_order`.
+    `fp8_activations` applies to one that `is_traded`, which the head, routers and experts are not.
     """
 
     def __init__(
-        self, ops: Ops, modules: Sequence[Module], activation: Activation | None = None, after_norm: bool = False
+        self,
+        ops: Ops,
+        modules: Sequence[Module],
+        activation: Activation | None = None,
+        after_norm: bool = False,
+        is_traded: bool = False,
     ) -> None:
         target, inputs, parts = ops.target, modules[0].weight.shape[1], fuse(modules)
         orders = [None if order is None else target.ints(order) for _, order in parts]
@@ -76,7 +82,8 @@ class Projection:
             outputs = sum(module.weight.shape[0] for module in modules)
             self._activate, activation = ops.activation(activation, outputs // (1 + activation.gated)), None
         self._parts = [
-            (ops.matmuls.linear(weight, activation), order) for (weight, _), order in zip(parts, orders, strict=True)
+            (ops.matmuls.linear(weight, activation, is_traded), order)
+            for (weight, _), order in zip(parts, orders, strict=True)
         ]
         self.site = self._adapter_site(ops, modules) if target.has_adapters else None
 
@@ -109,9 +116,10 @@ class Projection:
 
 
 class Mlp:
-    def __init__(self, ops: Ops, up: Sequence[Module], down: Module, activation: Activation, after_norm: bool) -> None:
+    def __init__(self, ops: Ops, up: Sequence[Module], down: Module, activation: Activation, is_expert: bool) -> None:
         up, down = fold_order(up, down, activation)
-        self._up, self._down = Projection(ops, up, activation, after_norm), Projection(ops, [down])
+        self._up = Projection(ops, up, activation, after_norm=not is_expert, is_traded=not is_expert)
+        self._down = Projection(ops, [down], is_traded=not is_expert)
         self._scales = None if down.input_scales is None else down.input_scales.to(ops.target.dtype)
         self.input_order, self.projections = self._up.input_order, (self._up, self._down)
         self.nbytes = self.step_bytes = self._up.nbytes + self._down.nbytes

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from smidgen.kernel_names import names_for
 from smidgen.ops import experts, layer
 from smidgen.ops.fp8 import FP8_MATMUL, fp8_matrix, rounds_inputs
+from smidgen.ops.fp8_over_4_bits import FP8_OVER_4_BITS, has_4_bits
 from smidgen.ops.linear import Linear, matrix_of, operation_for
 from smidgen.ops.lora import LORA
 from smidgen.ops.sampling import SAMPLE
@@ -41,6 +42,10 @@ def _padded(length: int, unit: int = _PADDING) -> int:
     return -(-length // unit) * unit
 
 
+def _padded_rows(outputs: int, is_gated: bool) -> int:
+    return _padded(2 * _padded(outputs // 2, 8) if is_gated else outputs)
+
+
 class Foresight:
     """What Ops would choose if every self-test passed. A weight is given by a few of its `rows`."""
 
@@ -67,7 +72,23 @@ class Foresight:
         self._choose(experts.EXPERT_MATMUL)
         return self._on_gpu(rows, outputs, activation, as_fp8=False)
 
-    def linear(self, rows: Weight, outputs: int, activation: Activation | None = None) -> Matrix:
+    def linear(
+        self, rows: Weight, outputs: int, activation: Activation | None = None, is_traded: bool = False
+    ) -> Matrix:
+        exact = self._as_stored(rows, outputs, activation)
+        if not (is_traded and self.target.fp8_activations and has_4_bits(rows)):
+            return exact
+        inputs = rows.shape[1]
+        if self.target.device.type == "cpu":  # the reference keeps the widened matrix
+            row_bytes = inputs + 4 * _padded(inputs) // _PADDING + 4
+            self._choose(FP8_OVER_4_BITS)
+            return exact._replace(nbytes=exact.nbytes + outputs * row_bytes)
+        if exact.is_expanded or not self._fast(FP8_OVER_4_BITS):
+            return exact
+        self._choose(FP8_OVER_4_BITS)
+        return exact._replace(nbytes=exact.nbytes + 4 * _padded_rows(outputs, exact.applies_gate), rounds_inputs=True)
+
+    def _as_stored(self, rows: Weight, outputs: int, activation: Activation | None) -> Matrix:
         if isinstance(rows, FloatWeight) and rounds_inputs(self.target, rows) and self._fast(FP8_MATMUL):
             self._choose(FP8_MATMUL)
             return self._on_gpu(rows, outputs, activation, as_fp8=True)
@@ -94,7 +115,7 @@ class Foresight:
             size = matrix_of(rows).group_size
             span = min(64, 2 * size) if isinstance(rows, FloatWeight) and size < 128 else size
             row_bytes = inputs * rows.bits // 8 + 4 * inputs // span
-        nbytes = row_bytes * _padded(2 * _padded(outputs // 2, 8) if gate else outputs)
+        nbytes = row_bytes * _padded_rows(outputs, bool(gate))
         return Matrix(nbytes, outputs // 2 if gate else outputs, bool(gate), as_fp8)
 
     def _fast(self, operation: Operation[Any]) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from smidgen.ops.experts import COMBINE, DISPATCH, EXPERT_MATMUL, ROUTE, ExpertLinear, Mixture
 from smidgen.ops.fp8 import FP8_MATMUL, fp8_matrix, rounds_inputs
+from smidgen.ops.fp8_over_4_bits import FP8_OVER_4_BITS, ExactOrFp8, NarrowLinear, has_4_bits
 from smidgen.ops.linear import Linear, Matmul, operation_for
 from smidgen.ops.lora import LORA, SiteShape
 from smidgen.ops.selection import Run
@@ -20,15 +21,27 @@ class Matmuls:
         self._selector, self._activation = selector, activation
         self.fit_cuda_graphs = True
 
-    def linear(self, weight: Weight, activation: Activation | None = None) -> Matmul:
-        """x times the weight, and then the activation."""
+    def linear(self, weight: Weight, activation: Activation | None = None, is_traded: bool = False) -> Matmul:
+        """x times the weight, and then the activation. `fp8_activations` applies only where it `is_traded`."""
         linear, kind = self._linear(weight, activation), _kind(weight, activation)
         if isinstance(weight, FloatWeight) and rounds_inputs(self._selector.target, weight):
             matrix = fp8_matrix(weight)
             problem = Linear(matrix, activation, linear.activate)
             if run := self._selector.fast(FP8_MATMUL, problem, kind + ", in blocks" * matrix.blocked):
                 return cast(Matmul, run)
-        return cast(Matmul, self._selector.choose(operation_for(weight), linear, kind))
+        exact = cast(Matmul, self._selector.choose(operation_for(weight), linear, kind))
+        if is_traded and self._selector.target.fp8_activations and has_4_bits(weight):
+            return self._in_fp8_too(NarrowLinear(linear, exact), kind)
+        return exact
+
+    def _in_fp8_too(self, narrow: NarrowLinear, kind: str) -> Matmul:
+        """A GPU has no use for the reference, since the exact kernel is faster. A CPU runs it to show the cost."""
+        in_fp8 = None
+        if self._selector.target.device.type == "cpu":
+            in_fp8 = self._selector.choose(FP8_OVER_4_BITS, narrow, kind)
+        elif narrow.exact.is_chained:  # otherwise there are no packed weights to share
+            in_fp8 = self._selector.fast(FP8_OVER_4_BITS, narrow, kind)
+        return ExactOrFp8.of(narrow.exact, cast(Matmul, in_fp8)) if in_fp8 else narrow.exact
 
     def lora(self, shape: SiteShape) -> Run:
         if run := self._selector.fast(LORA, shape, shape):

@@ -9,20 +9,22 @@ from smidgen.messages import Load
 from smidgen.model.spec import ModelSpec
 from smidgen.plan.machine import Machine
 from smidgen.plan.planner import Planner
+from smidgen.plan.trades import require_fit_device
 
 log = logging.getLogger(__name__)
 
 
 def check_plan(load: Load, spec: ModelSpec, checkpoint: Checkpoint, device: torch.device) -> None:
-    """Raises only for a model that surely cannot fit. Otherwise measuring has the last word."""
+    """Raises only for a model that surely cannot fit, or cannot make a trade. Otherwise measuring has the last word."""
+    require_fit_device(load.config, spec, machine := Machine.of(device))
     if load.place and load.place.rank:
         return
     if load.place and load.config.ray_address:
         log.info("No plan is made: the ranks may be on machines that differ.")
         return
     try:
-        planner = Planner(load.config, Machine.of(device), spec, checkpoint)
-        if not (refusal := planner.refusal(load.device_share)):
+        planner = Planner(load.config, machine, spec, checkpoint)
+        if not (refusal := planner.unfit_trade() or planner.refusal(load.device_share)):
             plan = planner.plan(load.device_share)
     except Exception as error:  # if the fault is the checkpoint's, loading it will say so
         log.info("No plan can be made, so loading goes ahead without one: %s", error)

@@ -5,8 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from smidgen.checkpoint import Checkpoint
+from smidgen.checkpoint.cache_scales import locate_cache_scales
 from smidgen.checkpoint.reader import LOAD_TIME_SCHEMES
-from smidgen.model.naming import embedding_source, expert_block, expert_modules, names_in, stacked_experts
+from smidgen.model.naming import (
+    embedding_source,
+    expert_block,
+    expert_modules,
+    layer_prefixes,
+    names_in,
+    stacked_experts,
+)
 from smidgen.model.spec import ExpertsSpec, LayerSpec, ModelSpec
 from smidgen.weights import Outline
 
@@ -34,9 +42,7 @@ class ModelOutline:
         self._checkpoint, self._names = checkpoint, (names := names_in(checkpoint, spec))
         self.norm_values = 0
         # Layers that are alike are sized once.
-        self.layers = Counter(
-            self._layer(layer, f"{names.root}.{names.layers}.{index}") for index, layer in enumerate(spec.layers)
-        )
+        self.layers = Counter(map(self._layer, spec.layers, layer_prefixes(spec, names)))
         table, self.positions = (spec.vocab_size, spec.hidden_size), 0
         if names.position_embedding:
             checkpoint.dense_outline(f"{names.root}.{names.position_embedding}.weight", spec.positions, table[1])
@@ -60,6 +66,18 @@ class ModelOutline:
             yield from (*layer.qkv, layer.output)
             for mlp, _ in layer.mlps:
                 yield from (*mlp.up, mlp.down)
+
+    def traded_weights(self) -> Iterator[Outline]:
+        """Those to which `fp8_activations` applies, if they have 4 bits."""
+        for layer in self.layers:
+            yield from (*layer.qkv, layer.output)
+            for mlp, _ in () if layer.experts else layer.mlps:
+                yield from (*mlp.up, mlp.down)
+
+    def has_cache_scales(self) -> bool:
+        """Raises if they are incomplete or misshapen."""
+        layers = layer_prefixes(self.spec, self._names)
+        return locate_cache_scales(self._checkpoint.tensors, layers, self.spec.kv_heads) is not None
 
     def _vector(self, name: str, width: int) -> None:
         self._checkpoint.dense_outline(name, width)

@@ -16,6 +16,7 @@ from smidgen.plan.machine import Machine
 from smidgen.plan.outline import ModelOutline
 from smidgen.plan.report import DEFAULT_FRACTION, Plan
 from smidgen.plan.sizing import Sizing
+from smidgen.plan.trades import described_trades, require_fit_device, require_fit_model
 from smidgen.step import PAGE_SIZE
 from smidgen.weights import DenseWeight, IntWeight, Outline
 
@@ -40,6 +41,15 @@ class Planner:
         self._config, self._machine, self._model = config, machine, ModelOutline(spec, checkpoint)
         self.sizing = Sizing(self._model, config, machine)
 
+    def unfit_trade(self) -> SmidgenError | None:
+        """Why one that the config asks for cannot take effect. There is then no `plan`."""
+        try:
+            require_fit_device(self._config, self._model.spec, self._machine)
+            require_fit_model(self._config, self._model)
+        except SmidgenError as error:
+            return error
+        return None
+
     def plan(self, device_share: float = 1) -> Plan:
         sizing, card, fraction = self.sizing, self._machine.card, self._fraction(device_share)
         outcome = sizing.pages(fraction)
@@ -56,6 +66,7 @@ class Planner:
             device_bytes=sizing.memory,
             memory_fraction=fraction,
             kernels={name: "+".join(sorted(kinds)) for name, kinds in sorted(sizing.kernels.chosen.items())},
+            trades=described_trades(self._config, self._model, self._machine),
             ranks=sizing.ranks(pages),
             max_batch_size=sizing.requests,
             max_step_tokens=sizing.step_tokens,
@@ -100,6 +111,7 @@ class Planner:
             model = self._model
             if "quantization" in change:
                 model = model.quantized(change["quantization"])
+            require_fit_model(self._config, model)
             return Sizing(model, self._config.replace(**change), self._machine).is_useful(fraction)
         except ConfigError:
             return False

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from smidgen.model.projection import Module, fuse
 from smidgen.model.sharding import Shard, part_of
+from smidgen.model.trades import round_to_int8
 from smidgen.ops import Activation
 from smidgen.ops.foresight import Foresight, Matrix
 from smidgen.ops.lora import room
@@ -51,9 +52,12 @@ class RankWeights:
         embedding = model.embedding
         if embedding.dtype.itemsize >= dtype.itemsize:
             embedding = replace(embedding, dtype=dtype)
-        self.head = self._projection((model.head or embedding,), [tokens], self._hidden, after_norm=True)
+        head = model.head or embedding
+        if kernels.target.int8_head and head.coding == "dense":
+            head = replace(head, quantize=round_to_int8)
+        self.head = self._projection((head,), [tokens], self._hidden, after_norm=True)
         self._count(self.head, [tokens], 1)
-        if model.head:
+        if head is not embedding:
             self.nbytes += tokens * spec.hidden_size * embedding.dtype.itemsize
 
     def _count(self, projection: SizedProjection, adapted_widths: Sequence[int], times: int) -> None:
@@ -67,6 +71,7 @@ class RankWeights:
         inputs: range,
         activation: Activation | None = None,
         after_norm: bool = False,
+        is_traded: bool = False,
     ) -> SizedProjection:
         parts = _fused_rows(outlines, inputs)
         if len(parts) == 1:
@@ -75,19 +80,21 @@ class RankWeights:
             activation, after_norm = None, False
         if gathers := any(is_reordered for _, is_reordered in parts) and not after_norm:
             self._kernels.gather()
-        matrices = [self._kernels.linear(rows, n, activation) for (rows, _), n in zip(parts, widths, strict=True)]
+        matrices = [
+            self._kernels.linear(rows, n, activation, is_traded) for (rows, _), n in zip(parts, widths, strict=True)
+        ]
         return SizedProjection(matrices, len(inputs), gathers)
 
     def _layer(self, layer: LayerOutline, times: int) -> SizedLayer:
         spec, shard, hidden = self.spec, self.shard, self.spec.hidden_size
         widths = [len(heads) * spec.head_size for heads in (shard.heads, shard.kv_heads, shard.kv_heads)]
-        qkv = self._projection(layer.qkv, widths, self._hidden, after_norm=True)
+        qkv = self._projection(layer.qkv, widths, self._hidden, after_norm=True, is_traded=True)
         self._count(qkv, widths if len(layer.qkv) > 1 else [sum(widths)], times)
 
         attended = range(shard.heads.start * spec.head_size, shard.heads.stop * spec.head_size)
-        output = self._projection((layer.output,), [hidden], attended)
+        output = self._projection((layer.output,), [hidden], attended, is_traded=True)
         self._count(output, [hidden], times)
-        in_order = self._projection((replace(layer.output, is_shuffled=False),), [hidden], attended)
+        in_order = self._projection((replace(layer.output, is_shuffled=False),), [hidden], attended, is_traded=True)
         self.doubtful_bytes += times * max(output.nbytes - in_order.nbytes, 0)
 
         can_stack = False
@@ -114,5 +121,7 @@ class RankWeights:
             return up, SizedProjection([kernels.expert_linear(down_rows, hidden, None)], width)
         if is_expert:
             kernels.fit_cuda_graphs = False
-        up = self._projection(mlp.up, widths, self._hidden, activation, after_norm=not is_expert)
-        return up, SizedProjection([kernels.linear(down_rows, hidden)], width)
+        up = self._projection(
+            mlp.up, widths, self._hidden, activation, after_norm=not is_expert, is_traded=not is_expert
+        )
+        return up, SizedProjection([kernels.linear(down_rows, hidden, is_traded=not is_expert)], width)

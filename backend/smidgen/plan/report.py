@@ -41,6 +41,7 @@ class Plan:
     device_bytes: int
     memory_fraction: float
     kernels: dict[str, str]  # as in Engine.info, if all pass their self-tests
+    trades: list[str]  # what each of those that the config asks for does
     ranks: list[RankPlan]
     max_batch_size: int
     max_step_tokens: int

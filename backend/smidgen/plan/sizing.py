@@ -58,6 +58,9 @@ class Sizing:
             config.fp8_arithmetic,
             config.uses_adapters,
             posing_as=cast(Any, card),
+            fp8_cache=config.kv_cache_dtype == "fp8",
+            fp8_activations=config.fp8_activations,
+            int8_head=config.head_quantization == "int8",
         )
         self.kernels = Foresight(target, config.disable_kernels)
         self._sharers = machine.ranks_on_device(config.tensor_parallel)
@@ -125,7 +128,9 @@ class Sizing:
         short = spec.short_context if spec.short_context and spec.short_context < self.context else 0
         state = 4 * sum((self.context + short) * rope.rotated(spec.head_size) for rope in spec.ropes)
         state += 4 * (self.requests + 1) * -(-self.context // PAGE_SIZE)
-        per_token = 2 * len(spec.layers) * len(shard.kv_heads) * spec.head_size * itemsize
+        per_token = (
+            2 * len(spec.layers) * len(shard.kv_heads) * spec.head_size * self.kernels.target.cache_dtype.itemsize
+        )
         least = int(_SURE_SHARE * (weights.nbytes - weights.doubtful_bytes))
         self.surely_weights.append(least)
         if not card:  # slots and counts take memory only once they are used

@@ -35,6 +35,7 @@ def as_lines(outcome: Outcome) -> list[str]:
         f"device   {plan.device}, {gib(plan.device_bytes)}, memory_fraction {plan.memory_fraction:.2g}",
         f"steps    in {plan.dtype}, up to {plan.max_batch_size} requests and {plan.max_step_tokens} tokens",
         *(f"{'' if n else 'kernels':9}{kind}: {', '.join(names)}" for n, (kind, names) in enumerate(by_kernel)),
+        *(f"{'' if n else 'trades':9}{trade}" for n, trade in enumerate(plan.trades)),
         "",
         *_table(plan),
         "",

@@ -45,6 +45,9 @@ def _planner(config: ModelConfig, machine: Machine, outcome: Outcome) -> Planner
             outcome.is_refused = True
             raise
         planner = Planner(config, machine, *opened)
+    if error := planner.unfit_trade():
+        outcome.is_refused = True
+        raise error
     outcome.error = planner.refusal()
     outcome.is_refused = outcome.error is not None
     return planner

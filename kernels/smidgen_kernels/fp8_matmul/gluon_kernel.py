@@ -44,6 +44,24 @@ def _copy_steps(X: tma.tensor_descriptor, W: tma.tensor_descriptor, ring: gl.tup
 
 
 @gluon.jit
+def store_in_pieces(
+    Y: tma.tensor_descriptor,
+    buffer: gl.shared_memory_descriptor,
+    product: gl.tensor,
+    first_row: gl.tensor,
+    strip: gl.tensor,
+    gate: gl.tuple,
+) -> None:
+    ROWS: gl.constexpr = product.shape[1]
+    if Y.block_shape[0] == ROWS:
+        store_product(Y, buffer, product, first_row, strip, gate)
+    else:  # a whole tile's buffer would cost a stage
+        first, second = gl.split(gl.permute(gl.reshape(product, (64, 2, ROWS // 2)), (0, 2, 1)))
+        store_product(Y, buffer, first, first_row, strip, gate)
+        store_product(Y, buffer, second, first_row + ROWS // 2, strip, gate)
+
+
+@gluon.jit
 def _multiply(
     Y: tma.tensor_descriptor,
     buffer: gl.shared_memory_descriptor,
@@ -75,13 +93,7 @@ def _multiply(
             sync_warpgroup()  # one thread speaks for all four warps
             mbarrier.arrive(emptied.index(stage))
             count += 1
-        product = product * w_scales[:, None] * x_scales[None, :]
-        if Y.block_shape[0] == ROWS:
-            store_product(Y, buffer, product, first_row, strip, gate)
-        else:  # a whole tile's buffer would cost a stage
-            first, second = gl.split(gl.permute(gl.reshape(product, (64, 2, ROWS // 2)), (0, 2, 1)))
-            store_product(Y, buffer, first, first_row, strip, gate)
-            store_product(Y, buffer, second, first_row + ROWS // 2, strip, gate)
+        store_in_pieces(Y, buffer, product * w_scales[:, None] * x_scales[None, :], first_row, strip, gate)
     await_stores()
 
 

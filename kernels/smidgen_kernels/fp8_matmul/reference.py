@@ -16,6 +16,10 @@ class Fp8Matrix:
     input_scale: float | None  # None: from the largest input of each row, or of each of its blocks if `blocked`
     blocked: bool  # the weights' scales differ from one group to the next
 
+    @property
+    def nbytes(self) -> int:
+        return self.weights.nbytes
+
 
 def fp8_matmul(x: torch.Tensor, matrix: Fp8Matrix) -> torch.Tensor:
     inputs = x.shape[1]

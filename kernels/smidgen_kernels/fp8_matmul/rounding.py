@@ -48,12 +48,16 @@ def _round_rows(
 
 
 def round_rows(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> Rounded:
-    rows, padded_inputs = len(x), matrix.codes.shape[1]
-    codes = matrix.codes.new_empty(rows, padded_inputs)
-    scales = matrix.scales.new_empty(len(matrix.scales), ceil_div(rows, 16) * 16)
-    blocks = max(8, power_of_two(padded_inputs // reference.BLOCK))
+    return round_rows_with(x, gpu, matrix.input_scale, matrix.blocked)
+
+
+def round_rows_with(x: torch.Tensor, gpu: Gpu, static_scale: float | None = None, blocked: bool = False) -> Rounded:
+    rows, used_blocks = len(x), ceil_div(x.shape[1], reference.BLOCK)
+    codes = x.new_empty(rows, used_blocks * reference.BLOCK, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(used_blocks if blocked else 1, ceil_div(rows, 16) * 16, dtype=torch.float32)
+    blocks = max(8, power_of_two(used_blocks))
     _round_rows[(rows,)](
-        x, codes, scales, x.shape[1], padded_inputs, scales.shape[1], matrix.input_scale or 0.0, blocks,
-        matrix.blocked, num_warps=min(16, max(4, blocks // 4)), **gpu.chaining,
+        x, codes, scales, x.shape[1], codes.shape[1], scales.shape[1], static_scale or 0.0, blocks, blocked,
+        num_warps=min(16, max(4, blocks // 4)), **gpu.chaining,
     )  # fmt: skip
     return Rounded(codes, scales, x.dtype)

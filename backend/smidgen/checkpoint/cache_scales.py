@@ -1,0 +1,80 @@
+"""The scales with which a checkpoint was calibrated for an FP8 KV cache, in each writer's spelling."""
+
+import math
+import re
+from collections.abc import Sequence
+
+import torch
+from pydantic import BaseModel
+
+from smidgen.checkpoint.compressed_tensors_settings import Rounding
+from smidgen.checkpoint.json_fields import parse_json
+from smidgen.checkpoint.tensors import Tensors
+from smidgen.errors import CheckpointError
+from smidgen.model_files import quantization_settings
+
+# How the names end, for keys and for values. Of those that a layer has, the first counts.
+_SPELLINGS = (
+    ((".k_scale",), (".kv_scale",), (".k_proj.output_scale", ".qkv_proj.output_scale")),
+    ((".v_scale",), (".kv_scale",), (".v_proj.output_scale", ".qkv_proj.output_scale")),
+)
+_ENDINGS = tuple(ending for side in _SPELLINGS for endings in side for ending in endings)
+_ZERO_POINT = re.compile(r"\.((k|v|kv)_zero_point|(k|v|qkv)_proj\.output_zero_point)$")
+_SMALLEST = 1e-30  # the kernels take a scale's reciprocal
+_WAY_OUT = "; kv_cache_dtype: auto needs no scales"
+
+
+class _Settings(BaseModel):
+    kv_cache_scheme: Rounding | None = None
+
+
+def cache_scale_names(tensors: Tensors) -> list[str]:
+    return sorted(name for name in tensors.names if name.endswith(_ENDINGS))
+
+
+def read_cache_scales(tensors: Tensors, layers: Sequence[str], kv_heads: int) -> torch.Tensor | None:
+    """float32 [layers, 2, KV heads] on the CPU, keys before values. None if no layer has any."""
+    if (names := locate_cache_scales(tensors, layers, kv_heads)) is None:
+        return None
+    for name in filter(_ZERO_POINT.search, tensors.names):
+        if name.startswith(tuple(f"{layer}." for layer in layers)) and tensors.read_bytes(name).any():
+            raise tensors.error(name, f"is not 0, but an FP8 cache has no zero points{_WAY_OUT}")
+    return torch.stack([_read(tensors, copies, kv_heads) for copies in names]).unflatten(0, (len(layers), 2))
+
+
+def locate_cache_scales(tensors: Tensors, layers: Sequence[str], kv_heads: int) -> list[list[str]] | None:
+    """The names for each layer's keys and then its values, checked as far as the headers allow."""
+    stored, found = cache_scale_names(tensors), {}
+    for layer in layers:
+        own = [name for name in stored if name.startswith(f"{layer}.")]
+        for side, spellings in zip(("keys", "values"), _SPELLINGS, strict=True):
+            candidates = ([name for name in own if name.endswith(endings)] for endings in spellings)
+            found[f"the {side} of {layer}"] = next(filter(None, candidates), [])
+    if not (names := [name for copies in found.values() for name in copies]):
+        return None
+    if missing := next((what for what, copies in found.items() if not copies), None):
+        raise CheckpointError(f"{tensors.folder} has {names[0]}, but no KV cache scale for {missing}{_WAY_OUT}")
+    _require_fp8_scheme(tensors)
+    for name in names:
+        shape = tensors.shape(name)
+        if math.prod(shape) not in (1, kv_heads) or max(shape, default=1) != math.prod(shape):
+            expected = f"expected one scale, or one for each of the {kv_heads} KV heads"
+            raise tensors.error(name, f"has shape {list(shape)}; {expected}{_WAY_OUT}")
+    return list(found.values())
+
+
+def _require_fp8_scheme(tensors: Tensors) -> None:
+    for source, settings in quantization_settings(tensors.folder).items():
+        if (scheme := parse_json(_Settings, settings, source).kv_cache_scheme) and not scheme.is_fp8:
+            kind = f"{scheme.type}{scheme.num_bits}"
+            raise CheckpointError(f"{source}: kv_cache_scheme has scales for {kind}, not for FP8{_WAY_OUT}")
+
+
+def _read(tensors: Tensors, copies: Sequence[str], kv_heads: int) -> torch.Tensor:
+    first, *others = (tensors.read_on_cpu(name, tensors.shape(name)).float().flatten() for name in copies)
+    if first.min() < _SMALLEST:
+        raise tensors.error(copies[0], f"is {first.min():g}, but a scale must be above 0{_WAY_OUT}")
+    for name, other in zip(copies[1:], others, strict=True):
+        if (other != first).any():
+            raise tensors.error(name, f"differs from {copies[0]}, which is the same scale{_WAY_OUT}")
+    return first.expand(kv_heads)

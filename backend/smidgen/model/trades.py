@@ -1,0 +1,61 @@
+"""What the loader does for the trades, and what it says of them."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from smidgen.checkpoint import Checkpoint
+from smidgen.checkpoint.cache_scales import cache_scale_names, read_cache_scales
+from smidgen.model.sharding import Shard
+from smidgen.ops import Ops, Target
+from smidgen.ops.fp8_over_4_bits import FEWEST_FP8_ROWS, FP8_OVER_4_BITS
+from smidgen.weights import DenseWeight, IntWeight, Weight
+
+log = logging.getLogger(__name__)
+
+NO_CACHE_SCALES = "the checkpoint has no scales for it, so they are 1.0, and keys and values beyond 448 are clipped"
+HEAD_IS_QUANTIZED = "the checkpoint's head is quantized already, and stays as it is"
+FP8_ACTIVATIONS_ON_A_CPU = "on a CPU that is slower, and only shows how the output would change"
+_HEAD_ROWS_AT_ONCE = 8192  # rounding takes float32 copies, which for a whole head are gigabytes
+
+
+def cache_scales_of(
+    checkpoint: Checkpoint, layers: Sequence[str], kv_heads: int, shard: Shard, target: Target
+) -> Sequence[torch.Tensor | None]:
+    """Each layer's `cache_scales`."""
+    if not target.fp8_cache:
+        if names := cache_scale_names(checkpoint.tensors):
+            log.info("The KV cache is exact. kv_cache_dtype: fp8 would use the scales %s and the like.", names[0])
+        return [None] * len(layers)
+    if (scales := read_cache_scales(checkpoint.tensors, layers, kv_heads)) is None:
+        log.warning("The KV cache is FP8, but %s.", NO_CACHE_SCALES)
+        scales = torch.ones(len(layers), 2, kv_heads)
+    else:
+        log.info("The KV cache is FP8, with the checkpoint's scales: %.3g to %.3g.", *scales.aminmax())
+    # Indexing with a list copies, which gives each the alignment that the kernels were compiled for.
+    return [each[:, list(shard.kv_heads)].to(target.device) for each in scales]
+
+
+def round_to_int8(values: torch.Tensor) -> IntWeight:
+    """Each row is rounded alone, so the result does not depend on which rank has it."""
+    whole = IntWeight.concat([IntWeight.quantize(rows, bits=8) for rows in values.split(_HEAD_ROWS_AT_ONCE)])
+    assert whole
+    return whole
+
+
+def rounded_head(head: Weight) -> Weight:
+    if isinstance(head, DenseWeight):
+        return round_to_int8(head.values)
+    log.warning("head_quantization is int8, but %s.", HEAD_IS_QUANTIZED)
+    return head
+
+
+def log_fp8_activations(ops: Ops, has_experts: bool) -> None:
+    if FP8_OVER_4_BITS.name not in ops.kernels:
+        log.warning("fp8_activations has no effect: no 4-bit layer has a kernel for it.")
+    elif ops.target.device.type == "cpu":
+        log.warning("4-bit layers multiply in FP8 in large steps; %s.", FP8_ACTIVATIONS_ON_A_CPU)
+    else:
+        but = ", but for the experts" * has_experts
+        log.info("4-bit layers multiply in FP8 in steps of %d tokens or more%s.", FEWEST_FP8_ROWS, but)

@@ -1,0 +1,55 @@
+"""Whether the trades that a config asks for can take effect, and what each then does."""
+
+import torch
+
+from smidgen.config import ModelConfig
+from smidgen.errors import ConfigError
+from smidgen.model.spec import ModelSpec
+from smidgen.model.trades import FP8_ACTIVATIONS_ON_A_CPU, HEAD_IS_QUANTIZED, NO_CACHE_SCALES
+from smidgen.ops.fp8_over_4_bits import FEWEST_FP8_ROWS, has_4_bits
+from smidgen.plan.limits import dtype_for, step_limits_for
+from smidgen.plan.machine import Machine
+from smidgen.plan.outline import ModelOutline
+
+_FP8_CAPABILITY = 89
+
+
+def require_fit_device(config: ModelConfig, spec: ModelSpec, machine: Machine) -> None:
+    card, keys = machine.card, {"kv_cache_dtype: fp8": config.kv_cache_dtype == "fp8"}
+    keys["fp8_activations"] = config.fp8_activations
+    if card and card.capability < _FP8_CAPABILITY and (key := next(filter(keys.get, keys), None)):
+        raise ConfigError(
+            f"{key} needs a GPU of compute capability 8.9 or later, and {card.name} has {card.capability / 10}"
+        )
+    if not config.fp8_activations:
+        return
+    if not config.fp8_arithmetic:
+        raise ConfigError("fp8_activations asks for FP8 arithmetic, which fp8_arithmetic: false forbids")
+    if card and dtype_for(config, spec, card.capability) == torch.float32:
+        raise ConfigError("on a GPU, fp8_activations needs the dtype float16 or bfloat16")
+    if (tokens := step_limits_for(config, card.memory if card else None)[1]) < FEWEST_FP8_ROWS:
+        raise ConfigError(
+            f"fp8_activations applies to steps of {FEWEST_FP8_ROWS} tokens or more, but max_step_tokens is {tokens}"
+        )
+
+
+def require_fit_model(config: ModelConfig, model: ModelOutline) -> None:
+    if config.fp8_activations and not any(has_4_bits(each.row(range(1))) for each in set(model.traded_weights())):
+        raise ConfigError(f"fp8_activations is for 4-bit layers outside the experts, and {config.model} has none")
+    if config.kv_cache_dtype == "fp8":
+        model.has_cache_scales()
+
+
+def described_trades(config: ModelConfig, model: ModelOutline, machine: Machine) -> list[str]:
+    lines = []
+    if config.kv_cache_dtype == "fp8":
+        scales = "with the checkpoint's scales" if model.has_cache_scales() else f"but {NO_CACHE_SCALES}"
+        lines.append(f"the KV cache is FP8, {scales}")
+    if config.fp8_activations:
+        line = f"4-bit layers multiply in FP8 in steps of {FEWEST_FP8_ROWS} tokens or more"
+        line += "; experts do not" * any(layer.experts for layer in model.layers)
+        lines.append(line if machine.card else f"{line}; {FP8_ACTIVATIONS_ON_A_CPU}")
+    if config.head_quantization == "int8":
+        is_dense = (model.head or model.embedding).coding == "dense"
+        lines.append("the head is rounded to int8" if is_dense else HEAD_IS_QUANTIZED)
+    return lines
