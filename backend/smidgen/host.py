@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import math
-import os
 import re
 import signal
 import sys
@@ -26,11 +25,6 @@ def _numbers(*files: str) -> list[int]:
 def core_limit() -> int | None:
     quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
     return math.ceil(quota[0] / quota[1]) if quota and quota[0] > 0 else None
-
-
-def cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(allowed, core_limit() or allowed)
 
 
 def memory() -> tuple[int, int]:

@@ -65,7 +65,8 @@ def rehearse(rules: Rules, load_model: LoadModel) -> list[Job]:
 
 
 def _compilers(load: Load) -> int:
-    return min(host.cores(), host.spare_bytes() // _COMPILER_BYTES) // (load.place.local_size if load.place else 1)
+    cores = min(torch.get_num_threads(), host.core_limit() or torch.get_num_threads())
+    return min(cores, host.spare_bytes() // _COMPILER_BYTES) // (load.place.local_size if load.place else 1)
 
 
 @contextlib.contextmanager
