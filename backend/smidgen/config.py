@@ -20,6 +20,7 @@ Text = Annotated[str, Field(min_length=1)]
 MAX_ADAPTER_NAME = 255
 MAX_STEP_TOKENS = 32768
 MAX_DRAFTS = 15
+_NAMES_AND_PATHS = ("model", "draft_model", "adapter_sources", "default_adapter")
 
 
 class ModelConfig(Settings):
@@ -84,7 +85,8 @@ class ModelConfig(Settings):
     )
     speculate: int = Field(default=0, ge=0, le=MAX_DRAFTS, description="the most tokens to guess ahead in one step")
     draft_model: Text | None = Field(
-        default=None, description="the small model that guesses; default: look guesses up in the request's own text"
+        default=None,
+        description="the small model that guesses, as a folder or hub id[@revision]; default: look guesses up",
     )
     prefix_cache: bool = Field(default=True, description="reuse the KV cache between prompts that begin alike")
     max_queue: int = Field(default=4096, ge=0, description="how many requests may wait beyond max_batch_size")
@@ -105,12 +107,12 @@ class ModelConfig(Settings):
     @classmethod
     def _accept_any_spelling(cls, value: Any, info: ValidationInfo) -> Any:
         """Of a choice, a boolean or a number. Names and paths keep their case."""
-        if not isinstance(value, str) or info.field_name in ("model", "adapter_sources", "default_adapter"):
+        if not isinstance(value, str) or info.field_name in _NAMES_AND_PATHS:
             return value
         kind = cls.model_fields[str(info.field_name)].annotation
         return spelt_as(value.strip(), get_args(kind) if get_origin(kind) is Literal else ())
 
-    @field_validator("model", mode="before")
+    @field_validator("model", "draft_model", mode="before")
     @classmethod
     def _accept_path(cls, value: Any) -> Any:
         return os.path.abspath(value) if isinstance(value, os.PathLike) else value
@@ -176,6 +178,8 @@ class ModelConfig(Settings):
             values["model"] = beside(path, model, is_written_as_path(model))
         elif "model" not in overrides:
             raise ConfigError(f"{path}: model is required: a hub id, or a folder")
+        if draft := values.get("draft_model"):
+            values["draft_model"] = beside(path, draft, is_written_as_path(draft.partition("@")[0]))
         if adapters := values.get("adapters"):
             values["adapters"] = {
                 name: beside(path, source, is_written_as_path(source.partition("@")[0]))

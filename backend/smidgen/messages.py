@@ -48,6 +48,8 @@ class Load:
     place: Place | None = None  # unless it is alone
     faulty_kernels: dict[str, str] = field(default_factory=dict)  # they have ended a worker, for this cause
     trust: Trust = "all"
+    draft_folder: Path | None = None  # only rank 0 reads it
+    always_draft: bool = False  # whether or not it pays, so that a benchmark can time a verification
 
 
 @dataclass(frozen=True)
@@ -224,7 +226,10 @@ class Ready:
 
 @dataclass
 class Outputs:
-    """What one step produced. `request_ids` and `token_ids` pair up; the rest is keyed by request id."""
+    """What one step produced. `request_ids` and `token_ids` pair up, and a request's tokens lie side by side.
+
+    `logprobs` and `top_logprobs` are keyed by the place in those lists, and the rest by request id.
+    """
 
     request_ids: list[int] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
@@ -233,7 +238,7 @@ class Outputs:
     prompt_logprobs: dict[int, list[float]] = field(default_factory=dict)  # with the first token, when asked for
     prompt_top_logprobs: dict[int, list[dict[int, float]]] = field(default_factory=dict)  # likewise
     finished: dict[int, FinishReason] = field(default_factory=dict)  # with the last token, a stop id included
-    failed: dict[int, str] = field(default_factory=dict)  # with no token: the request is over, for this cause
+    failed: dict[int, str] = field(default_factory=dict)  # after any tokens: the request is over, for this cause
     refused: dict[int, str] = field(default_factory=dict)  # likewise, by its own fault
 
 
@@ -246,6 +251,9 @@ class Stats:
     preemptions: int
     prefix_hit_tokens: int
     adapter_slots_in_use: int = 0
+    verifications: int = 0  # each of one request's drafts in one step
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Crash(EngineError):

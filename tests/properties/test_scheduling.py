@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from properties.examples import seeded
 from smidgen.messages import AdapterUse, Submit
 from smidgen.sampling import SamplingParams
-from smidgen.scheduler import Scheduler
+from smidgen.scheduler import Scheduler, Speculation
 from smidgen.step import LAST_SAMPLED, NO_ADAPTER, PAGE_SIZE, SCRATCH_PAGE, StepResult
+from support.speculation import linear_costs
 
 STOP = 0
 
@@ -27,6 +28,7 @@ class Device:
         self.nan_period = nan_period
         self.table, self.slots, self.last, self.is_long = {}, {}, {}, {}
         self.adapter_slots, self.installed = {}, {NO_ADAPTER: -1}
+        self.accepted, self.previous, self.draft_slots = {}, {}, {}
 
     def slot(self, row, position):
         return self.table[row, position // PAGE_SIZE], position % PAGE_SIZE
@@ -41,8 +43,46 @@ class Device:
     def score(self, context):
         return math.nan if self.is_nan((0, *context)) else hash(context)
 
+    def run_draft_model(self, row, position, token):
+        before = self.draft_slots[self.slot(row, position - 1)] if position else ()
+        self.draft_slots[self.slot(row, position)] = (*before, token)
+        return (*before, token)
+
+    def place_drafts(self, step):
+        """Makes the step's starts and tokens the true ones. The draft model is right three times in four."""
+        tokens = iter(step.catch_up.tokens if step.catch_up else ())
+        runs = zip(step.catch_up.rows, step.catch_up.starts, step.catch_up.counts, strict=True) if step.catch_up else ()
+        lacking = [(start + ahead, row, next(tokens)) for row, start, count in runs for ahead in range(count)]
+        for position, row, token in sorted(lacking):
+            self.run_draft_model(row, position, token)
+        first, previous = 0, iter(step.drafts.previous if step.drafts else ())
+        for count, is_unsettled in zip(step.drafts.counts, step.drafts.unsettled, strict=True) if step.drafts else ():
+            row = step.rows[first]
+            for run in range(first, first + 1 + count):
+                step.starts[run] += self.accepted[row] if is_unsettled else 0
+            if step.tokens[first] == LAST_SAMPLED:
+                step.tokens[first] = self.last[row]
+            if (token := next(previous, None)) is not None:
+                self.run_draft_model(row, step.starts[first] - 1, self.previous[row] if is_unsettled else token)
+                for run in range(first, first + count):
+                    context = self.run_draft_model(row, step.starts[run], step.tokens[run])
+                    step.tokens[run + 1] = next_token(context, self.setting(row)) + (hash(context) % 4 == 0)
+                    self.drafted_from.append((run, context))
+            first += 1 + count
+
+    def accept(self, step, drawn):
+        first, accepted = 0, []
+        for count in step.drafts.counts if step.drafts else ():
+            row, last = step.rows[first], first
+            while last < first + count and drawn[last] == step.tokens[last + 1]:
+                last += 1
+            self.accepted[row], self.previous[row], self.last[row] = last - first, step.tokens[last], drawn[last] or 0
+            accepted.append(last - first)
+            first += 1 + count
+        return accepted
+
     def run(self, step):
-        assert len(set(step.rows)) == len(step.rows)
+        assert len(set(step.rows)) == len(step.rows) - sum(step.drafts.counts if step.drafts else ())
         self.is_long |= {admission.row: admission.is_long for admission in step.admitted}
         self.adapter_slots |= {admission.row: admission.adapter_slot for admission in step.admitted}
         self.installed |= step.installed_adapters
@@ -50,6 +90,8 @@ class Device:
             row, index, page = step.new_pages[at : at + 3]
             assert page != SCRATCH_PAGE
             self.table[row, index] = page
+        self.drafted_from = []
+        self.place_drafts(step)
         assert step.counts == sorted(step.counts, key=lambda count: count > 1)
         tokens, offsets = {}, [sum(step.counts[:run]) for run in range(len(step.rows))]
         for row, start, count, offset in zip(step.rows, step.starts, step.counts, offsets, strict=True):
@@ -59,6 +101,7 @@ class Device:
         for place, (position, row, token) in sorted(tokens.items(), key=lambda item: item[1]):
             before = self.slots[self.slot(row, position - 1)] if position else (self.setting(row),)
             contexts[place] = self.slots[self.slot(row, position)] = (*before, token)
+        assert all(context == contexts[run][1:] for run, context in self.drafted_from)
         sampled = []
         for run in step.sampled:
             row, context = step.rows[run], contexts[offsets[run] + step.counts[run] - 1]
@@ -67,7 +110,7 @@ class Device:
             self.last[row] = next_token(context[1:], context[0])
             sampled.append(None if self.is_nan(context) else self.last[row])
         scores = [self.score((*contexts[at], token)) for at, token in zip(step.scored, step.successors, strict=True)]
-        return StepResult(sampled, {}, scores)
+        return StepResult(sampled, {}, scores, accepted=self.accept(step, sampled))
 
 
 class Caller(NamedTuple):
@@ -113,7 +156,7 @@ callers = st.builds(
 )
 
 
-@seeded(300)
+@seeded(450)
 @given(
     traffic=st.lists(callers, min_size=3, max_size=14),
     spare_pages=st.integers(0, 8),
@@ -124,12 +167,26 @@ callers = st.builds(
     slots=st.integers(1, 3),
     nan_period=st.sampled_from([None, 30, 200]),
     lags=st.lists(st.booleans(), min_size=1, max_size=4),  # whether a turn plans before it commits, as on a GPU
+    speculate=st.just(0) | st.integers(1, 15),
+    draft_context=st.sampled_from([0, 50, 1000]),
 )
 def test_every_request_gets_its_own_answer(
-    traffic, spare_pages, rows, step_tokens, prefix_cache, short_context, slots, nan_period, lags
+    traffic,
+    spare_pages,
+    rows,
+    step_tokens,
+    prefix_cache,
+    short_context,
+    slots,
+    nan_period,
+    lags,
+    speculate,
+    draft_context,
 ):
     pages = max(math.ceil((len(each.prompt) + each.max_tokens) / PAGE_SIZE) for each in traffic) + spare_pages
-    scheduler, device = Scheduler(pages, rows, step_tokens, prefix_cache, short_context, slots), Device(nan_period)
+    speculation = Speculation(speculate, linear_costs(0, 0, draft_context), always=True) if speculate else None
+    scheduler = Scheduler(pages, rows, step_tokens, prefix_cache, short_context, slots, speculation)
+    device = Device(nan_period)
     answers, scores, endings, in_flight = [[] for _ in traffic], {}, {}, []
 
     def settle():

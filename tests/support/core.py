@@ -18,7 +18,7 @@ from support.adapters import adapter_files
 @dataclass
 class Answer:
     tokens: list = field(default_factory=list)
-    logits: list = field(default_factory=list)
+    logits: list = field(default_factory=list)  # with drafts, those after the wrong ones too
     logprobs: list = field(default_factory=list)
     top_logprobs: list = field(default_factory=list)
     prompt_logprobs: list | None = None
@@ -27,12 +27,13 @@ class Answer:
 
 
 class Core:
-    def __init__(self, folder, device="cpu", **config):
+    def __init__(self, folder, device="cpu", always_draft=False, group=None, tell_followers=lambda _: None, **config):
         batch = min(16, config.get("max_step_tokens", 16))
         config = {"kv_cache_tokens": 4096, "max_batch_size": batch, "max_step_tokens": 256} | config
-        self.loop = Loop(
-            Load(ModelConfig(model=str(folder), device=device, **config), folder, trust="none"), lambda _: None
-        )
+        draft = config.get("draft_model")
+        config = ModelConfig(model=str(folder), device=device, **config)
+        load = Load(config, folder, trust="none", draft_folder=draft, always_draft=always_draft)
+        self.loop = Loop(load, lambda _: None, group, tell_followers)
         self.ready, self.stats = self.loop.ready, self.loop.scheduler.stats
         self._ids = itertools.count()
 
@@ -59,17 +60,17 @@ class Core:
             by_row[admission.row] = by_sampling[id(admission.sampling)]
             admit(sampler, admission)
 
-        def note_logits(sampler, logits, rows, positions, masks):
+        def note_logits(sampler, logits, rows, positions, *others):
             for row, row_logits in zip(rows, logits.clone(), strict=True):
                 by_row[row].logits.append(row_logits)
-            return sample(sampler, logits, rows, positions, masks)
+            return sample(sampler, logits, rows, positions, *others)
 
         def deliver(outputs):
             for request_id, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
                 answers[request_id].tokens.append(token)
-            for request_id, logprob in outputs.logprobs.items():
-                answers[request_id].logprobs.append(logprob)
-                answers[request_id].top_logprobs.append(outputs.top_logprobs[request_id])
+            for place, logprob in outputs.logprobs.items():
+                answers[outputs.request_ids[place]].logprobs.append(logprob)
+                answers[outputs.request_ids[place]].top_logprobs.append(outputs.top_logprobs[place])
             for request_id, scores in outputs.prompt_logprobs.items():
                 answers[request_id].prompt_logprobs = scores
                 answers[request_id].prompt_top_logprobs = outputs.prompt_top_logprobs[request_id]

@@ -47,7 +47,7 @@ def run_rank(folder, group, prompt, new_tokens=0, adapter_folders=(None,), **con
         tokens += runner.sample(step)().tokens[:1]
         step = Step(rows, [position] * count, [1] * count, [LAST_SAMPLED] * count, rows)
         runner.forward(step)
-    return Result(ready, None if logits is None else logits.cpu(), tokens, runner._graphs is not None)
+    return Result(ready, None if logits is None else logits.cpu(), tokens, runner.model.uses_graphs)
 
 
 class ThreadGroup(Group):

@@ -83,6 +83,27 @@ def model_folder(config: ModelConfig, report: Report = lambda progress: None) ->
         raise CheckpointError(explain(error, config.model, config.revision)) from None
 
 
+def draft_config(config: ModelConfig) -> ModelConfig | None:
+    """The settings with the draft model in the model's place."""
+    if (source := config.draft_model) is None:
+        return None
+    if not config.speculate:
+        raise ConfigError("draft_model is set, but speculate is 0: set it to the most tokens to guess in a step, as 4")
+    name, _, revision = source.partition("@")
+    if os.path.isdir(os.path.expanduser(source)) or is_written_as_path(name):
+        name, revision = source, ""
+    return config.replace(model=name, revision=revision or None)
+
+
+def draft_folder(config: ModelConfig, report: Report = lambda progress: None) -> Path | None:
+    if (draft := draft_config(config)) is None:
+        return None
+    try:
+        return model_folder(draft, report)
+    except (CheckpointError, ConfigError) as error:
+        raise type(error)(f"draft_model: {error}") from None
+
+
 def _download(repo: str, revision: str | None, report: Report) -> Path:
     log.info("Fetching %s%s", repo, f" at {revision}" if revision else "")
     # This resolves the revision, from the cache if need be. All other files then come from that one commit.

@@ -3,19 +3,22 @@
 import asyncio
 import contextlib
 import copy
+import functools
 import itertools
 import logging
 import os
 import threading
 from collections.abc import AsyncGenerator, Collection
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 from smidgen.config import ModelConfig
 from smidgen.engine.adapters.background import Job
 from smidgen.engine.adapters.registry import Registry, unknown_adapter
 from smidgen.engine.answer import Answer
-from smidgen.engine.download import downloading, model_folder
+from smidgen.engine.download import downloading, draft_folder, model_folder
 from smidgen.engine.grammar_checks import GrammarChecks
 from smidgen.engine.patience import unless_stalled
 from smidgen.engine.prompts import answer_length, prompt_ids
@@ -23,7 +26,7 @@ from smidgen.engine.streams import Stream
 from smidgen.engine.supervisor import Supervisor
 from smidgen.engine.switchboard import Switchboard
 from smidgen.engine.tokenizer import Tokenizer
-from smidgen.errors import ConfigError, NotReady, SmidgenError
+from smidgen.errors import CheckpointError, ConfigError, NotReady, SmidgenError
 from smidgen.grammar.matchers import grammar_of
 from smidgen.messages import AdapterUse, Load, Ready, Stats, Submit, Vocabulary
 from smidgen.request import Delta, Request
@@ -46,6 +49,7 @@ class Engine:
         self.device_share = 1.0  # of the default memory_fraction; a server sets this before start()
         self.name = self.config.model  # in the log; a Predictor gives it its own
         self.retest_kernels = False  # whatever verdicts are cached
+        self.always_draft = False  # for benchmarks: whether or not it pays
         self._switchboard = Switchboard()
         self._supervisor = Supervisor(self._switchboard)
         self._grammar_checks = GrammarChecks(self._vocabulary)
@@ -216,11 +220,16 @@ class Engine:
                 board.adapters = Registry(config, board.send)
         if board.adapters:
             downloading("fetching adapters", board.adapters.fetch_configured, config)
-        folder = model_folder(config, board.display.show)
+        draft, folder = draft_folder(config, board.display.show), model_folder(config, board.display.show)
+        if draft and os.path.isdir(os.path.expanduser(config.draft_model or "")):
+            config = config.replace(draft_model=draft)  # a Ray node has another working directory
         load = Load(config, folder, self.device_share, trust="none" if self.retest_kernels else "all")
-        self._supervisor.start(load, self.name)
+        self._supervisor.start(replace(load, draft_folder=draft, always_draft=self.always_draft), self.name)
         try:
             self.tokenizer = unless_stalled("loading the tokenizer", lambda: Tokenizer(folder), config.stall_timeout)
+            if draft:
+                check = functools.partial(_check_draft_tokenizer, self.tokenizer, draft)
+                unless_stalled("loading the draft model's tokenizer", check, config.stall_timeout)
         except SmidgenError as error:
             raise copy.copy(self.failure or error) from None  # the workers say more of a damaged config.json
         board.loaded.result()
@@ -232,3 +241,17 @@ class Engine:
         self.has_started = True
         times = self.info.compile_seconds, self.info.self_test_seconds
         log.info("The kernels took %.1f s to compile or load, and %.1f s more to test", *times)
+
+
+def _check_draft_tokenizer(tokenizer: Tokenizer, draft: Path) -> None:
+    """Added tokens may differ, as between a base model and a chat model: that can only make a draft wrong."""
+    try:
+        own, other = tokenizer.ordinary_tokens(), Tokenizer(draft).ordinary_tokens()
+    except CheckpointError as error:
+        raise CheckpointError(f"draft_model: {error}") from None
+    if differing := own.items() ^ other.items():
+        token, _ = min(differing, key=lambda item: (item[1], item[0]))
+        raise ConfigError(
+            f"draft_model has another tokenizer than the model: {token!r} has the id {own.get(token, 'none')} in the "
+            f"model's and {other.get(token, 'none')} in that of {draft}. Choose one of the same family, or none"
+        )

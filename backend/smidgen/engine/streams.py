@@ -69,19 +69,21 @@ class Streams:
                     self.abort(request_id)
 
     def _deliver_on(self, loop: asyncio.AbstractEventLoop, outputs: Outputs) -> None:
-        for request_id, token_id in zip(outputs.request_ids, outputs.token_ids, strict=True):
+        request_ids = outputs.request_ids
+        for place, (request_id, token_id) in enumerate(zip(request_ids, outputs.token_ids, strict=True)):
             stream = self._open.get(request_id)
             if stream is None or stream.loop is not loop:
                 continue
             answer = stream.answer
-            if request_id in outputs.logprobs:
-                answer.delta.logprobs.append(outputs.logprobs[request_id])
-                answer.delta.top_logprobs.append(outputs.top_logprobs.get(request_id, {}))
+            if place in outputs.logprobs:
+                answer.delta.logprobs.append(outputs.logprobs[place])
+                answer.delta.top_logprobs.append(outputs.top_logprobs.get(place, {}))
             if request_id in outputs.prompt_logprobs:
                 answer.delta.prompt_logprobs = outputs.prompt_logprobs[request_id]
                 answer.delta.prompt_top_logprobs = outputs.prompt_top_logprobs[request_id]
-            answer.add(token_id, outputs.finished.get(request_id))
-            if request_id in outputs.finished:
+            is_last = request_id in outputs.finished and request_id not in request_ids[place + 1 : place + 2]
+            answer.add(token_id, outputs.finished[request_id] if is_last else None)
+            if is_last:
                 self._open.pop(request_id).on_over()
             elif answer.finished:  # by a stop string, which the worker knows nothing of
                 self.abort(request_id)

@@ -1,17 +1,21 @@
-"""CUDA graphs for steps in which every request has one token."""
+"""CUDA graphs for steps that have only runs of one token."""
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
 
 from smidgen.model.adapter_slots import AdapterSlots, Adapting
 from smidgen.ops.lora import most_tiles, tiles_of
-from smidgen.runner.transfer import Ints, staged
+from smidgen.runner.transfer import staged
+from smidgen.step import Step
 
-# tokens, positions and rows to hidden states
-Forward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Adapting | None], torch.Tensor]
+# tokens, positions, rows and whether they are independent, to hidden states
+Forward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, bool, Adapting | None], torch.Tensor]
+# Changes tokens and positions on the device, where the host does not know them yet.
+Amend = Callable[[torch.Tensor, torch.Tensor], None]
 
 
 def graph_sizes(max_batch_size: int) -> list[int]:
@@ -21,42 +25,60 @@ def graph_sizes(max_batch_size: int) -> list[int]:
 
 
 class DecodeGraphs:
-    """With adapter slots, each size has two graphs, so that a step with no adapter pays nothing for them."""
+    """With adapter slots, each size has two graphs, so that a step with no adapter pays nothing for them.
+
+    `sizes` are keyed by whether the tokens are independent: none reads a key that another one of the step writes.
+    """
 
     def __init__(
-        self, forward: Forward, sizes: list[int], padding_row: int, device: torch.device, slots: AdapterSlots | None
+        self,
+        forward: Forward,
+        sizes: dict[bool, list[int]],
+        padding_row: int,
+        device: torch.device,
+        slots: AdapterSlots | None,
     ) -> None:
         self._sizes, self._slots = sizes, slots
-        self._padding = np.zeros((3, -(-sizes[-1] // 4) * 4), np.int32)  # each column starts on 16 bytes
+        kinds = sorted(
+            ((size, is_independent) for is_independent, each in sizes.items() for size in each), reverse=True
+        )
+        self._padding = np.zeros((3, -(-kinds[0][0] // 4) * 4), np.int32)  # each column starts on 16 bytes
         self._padding[2] = padding_row
         self._inputs = torch.from_numpy(self._padding).to(device)
-        self._tiles = torch.from_numpy(self._tiles_of([], sizes[-1])).to(device)
-        self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._tiles = torch.from_numpy(self._tiles_of([], kinds[0][0])).to(device)
+        self._graphs: dict[tuple[int, bool, bool], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        for size in reversed(sizes):  # the smaller graphs reuse the memory of the largest
+        for size, is_independent in kinds:  # the smaller graphs reuse the memory of the largest
             tiles = self._tiles[: len(self._tiles_of([], size))]
             for adapting in (Adapting(slots, tiles), None) if slots else (None,):
                 tokens, positions, rows = self._inputs[:, :size]
-                forward(tokens, positions, rows, adapting)  # whatever is set up on first use must not be recorded
+                run = partial(forward, tokens, positions, rows, is_independent, adapting)
+                run()  # whatever is set up on first use must not be recorded
                 torch.cuda.synchronize()
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.stream(stream):
                     graph.capture_begin(pool, capture_error_mode="thread_local")
-                    hidden = forward(tokens, positions, rows, adapting)
+                    hidden = run()
                     graph.capture_end()
-                self._graphs[size, bool(adapting)] = graph, hidden
+                self._graphs[size, is_independent, bool(adapting)] = graph, hidden
 
-    def run(self, tokens: Ints, positions: Ints, rows: Ints, slots: list[int] | None) -> torch.Tensor:
+    def fits(self, tokens: int, is_independent: bool) -> bool:
+        return bool(sizes := self._sizes[is_independent]) and tokens <= sizes[-1]
+
+    def run(self, step: Step, is_independent: bool, slots: list[int] | None, amend: Amend | None) -> torch.Tensor:
         """The hidden states, which last until the next run."""
-        inputs, size = self._padding.copy(), self._sizes[bisect_left(self._sizes, len(tokens))]
-        inputs[:, : len(tokens)] = tokens, positions, rows
+        count, sizes = len(step.tokens), self._sizes[is_independent]
+        inputs, size = self._padding.copy(), sizes[bisect_left(sizes, count)]
+        inputs[:, :count] = step.tokens, step.starts, step.rows
         self._inputs.copy_(staged(inputs, self._inputs.device), non_blocking=True)
+        if amend:
+            amend(self._inputs[0, :count], self._inputs[1, :count])
         if slots:
             tiles = self._tiles_of(slots, size)
             self._tiles[: len(tiles)].copy_(staged(tiles, self._tiles.device), non_blocking=True)
-        graph, hidden = self._graphs[size, bool(slots)]
+        graph, hidden = self._graphs[size, is_independent, bool(slots)]
         graph.replay()
-        return hidden[: len(tokens)]
+        return hidden[:count]
 
     def _tiles_of(self, slots: list[int], size: int) -> np.ndarray:
         """As many as any step of that size can need. The padding is in none, and its results mean nothing."""

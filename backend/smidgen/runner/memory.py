@@ -10,6 +10,7 @@ from smidgen.config import ModelConfig
 from smidgen.plan.limits import UNMEASURED_GPU_BYTES, cache_pages
 from smidgen.plan.report import DEFAULT_FRACTION
 from smidgen.runner.runner import SCORED_AT_ONCE, Runner
+from smidgen.runner.timing import trial_step
 from smidgen.sampling import MAX_LOGPROBS, SamplingParams
 from smidgen.step import NO_ADAPTER, PAGE_SIZE, Admission, Step
 
@@ -41,11 +42,16 @@ def largest_step(requests: int, tokens: int, max_context: int, adapter_slot: int
 
 def _spare_gpu_bytes(runner: Runner, fraction: float, max_context: int) -> int:
     torch.cuda.empty_cache()
-    runner.allocate_cache(0, [runner.max_batch_size])
+    runner.allocate_cache(0, [runner.most_sampled])
     slot = 0 if runner.adapters else NO_ADAPTER  # empty, but its step is the larger one
     step = largest_step(runner.max_batch_size, runner.decoder.ops.target.max_tokens, max_context, slot)
     runner.forward(step)
     runner.sample(step)()
+    if runner.most_verified:
+        count, step = min(len(step.tokens), runner.draft_context), trial_step(runner, runner.most_verified, 2)
+        step.catch_up = Step([0], [0], [count], [0] * count)
+        runner.forward(step)
+        runner.sample(step)()
     # The allocator still holds what the step needed at its peak.
     free, total = torch.cuda.mem_get_info()
     spare = min(int(total * fraction) - torch.cuda.memory_reserved(), free) - UNMEASURED_GPU_BYTES

@@ -8,7 +8,7 @@ import torch
 from smidgen.ops import Draws, Ops
 from smidgen.runner.adjustments import Adjustments
 from smidgen.runner.token_filters import AwaitMasks, GrammarMasks, keep_typical
-from smidgen.runner.transfer import float_bits, upload
+from smidgen.runner.transfer import Ints, float_bits, upload
 from smidgen.sampling import SamplingParams
 from smidgen.step import Admission
 
@@ -16,6 +16,13 @@ COLDEST = 1e-5  # a lower temperature is greedy
 NO_LOGPROBS = -1
 # Odd constants that take a request's two keys to different values at each position.
 KEY_STRIDES = np.array([[0x9E3779B1], [0x85EBCA77]], np.uint32)
+_SIGNED_STRIDES = KEY_STRIDES.astype(np.int32).ravel().tolist()
+
+
+def advance(draws: Draws, positions: torch.Tensor | int) -> None:
+    """Give the draws the noise of later positions. A tensor may be for only the first of them."""
+    for keys, stride in zip((draws.key_low, draws.key_high), _SIGNED_STRIDES, strict=True):
+        (keys if isinstance(positions, int) else keys[: len(positions)]).add_(positions, alpha=stride)
 
 
 class Sampler:
@@ -42,17 +49,23 @@ class Sampler:
         self._logprobs[row] = NO_LOGPROBS if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
         self._adjustments.admit(admission)
 
+    def draws(self, rows: list[int], positions: list[int]) -> Draws:
+        return self._upload(np.array(rows), positions)[0]
+
     def sample(
-        self, logits: torch.Tensor, rows: list[int], positions: list[int], masks: AwaitMasks | None = None
+        self,
+        logits: torch.Tensor,
+        rows: list[int],
+        positions: list[int],
+        masks: AwaitMasks | None = None,
+        shifts: torch.Tensor | None = None,
     ) -> dict[str, torch.Tensor]:
-        """Choose the token at each row's position. The noise depends on the seed and that position alone."""
+        """Choose the token at each row's position, plus any shift. The noise depends on the seed and on that alone."""
         at = np.array(rows)
         wanted = np.flatnonzero(self._logprobs[at] != NO_LOGPROBS)
-        keys = (self._keys[:, at] + KEY_STRIDES * np.array(positions, np.uint32)).astype(np.int32)
-        device_rows, scored, top_k, key_low, key_high, *filters = upload(
-            self._device, at, wanted, self._top_k[at], *keys, *float_bits(self._filters[:, at])
-        )
-        temperature, top_p, min_p = (bits.view(torch.float32) for bits in filters)
+        draws, (device_rows, scored) = self._upload(at, positions, at, wanted)
+        if shifts is not None:
+            advance(draws, shifts)
         logprobs = logits[scored].log_softmax(1) if len(wanted) else None
 
         self._adjustments.apply(logits, rows, positions)
@@ -62,7 +75,7 @@ class Sampler:
             if each := self._typical.get(row):
                 top_k_of_row = min(max(each.top_k, 0), self._vocab_size)
                 keep_typical(logits[place], each.temperature, top_k_of_row, each.top_p, each.min_p, each.typical_p)
-        results = {"tokens": self._ops.sample(logits, Draws(temperature, top_k, top_p, min_p, key_low, key_high))}
+        results = {"tokens": self._ops.sample(logits, draws)}
         tokens = results["tokens"].clamp(min=0)  # the next step is under way before the host sees an invalid one
         self.last_tokens[device_rows] = tokens
         self._adjustments.count(tokens, rows)
@@ -74,3 +87,9 @@ class Sampler:
             # For each row of the log-probabilities: its place in `rows`, and how many alternatives it asked for.
             results["wanted"] = torch.from_numpy(np.stack((wanted, counts), 1))
         return results
+
+    def _upload(self, rows: np.ndarray, positions: list[int], *others: Ints) -> tuple[Draws, list[torch.Tensor]]:
+        keys = (self._keys[:, rows] + KEY_STRIDES * np.array(positions, np.uint32)).astype(np.int32)
+        columns = upload(self._device, *float_bits(self._filters[:, rows]), self._top_k[rows], *keys, *others)
+        temperature, top_p, min_p = (bits.view(torch.float32) for bits in columns[:3])
+        return Draws(temperature, columns[3], top_p, min_p, *columns[4:6]), columns[6:]

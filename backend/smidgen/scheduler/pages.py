@@ -24,6 +24,7 @@ class PagePool:
         self._holders: dict[int, int] = {}
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
+        self.in_draft_cache: set[int] = set()  # the full pages that the draft model has computed too
 
     @property
     def available(self) -> int:
@@ -36,6 +37,7 @@ class PagePool:
             page, _ = self._idle.popitem(last=False)
             del self._page_by_key[self._key_by_page.pop(page)]
         self._holders[page] = 1
+        self.in_draft_cache.discard(page)
         return page
 
     def find(self, key: bytes) -> int | None:

@@ -1,18 +1,23 @@
 """First come, first served, with no phases: each request is simply given some of its uncomputed tokens.
 
 A step is planned while the one before it still runs, so `commit` lags `plan` by one. Pages and rows can be handed on
-as soon as they are released, because the device runs steps in order.
+as soon as they are released, because the device runs steps in order. Nor is it known by then how many drafts that step
+accepts, so a request's positions are planned as if none were, and its pages as if all were.
 """
 
 import math
+import sys
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 
 from smidgen.messages import Outputs, Stats, Submit
 from smidgen.scheduler.adapter_slots import SlotPool
+from smidgen.scheduler.drafting import Drafting
 from smidgen.scheduler.pages import PagePool
 from smidgen.scheduler.sequence import Sequence
+from smidgen.scheduler.speculation import Speculation
 from smidgen.step import LAST_SAMPLED, NO_ADAPTER, PAGE_SIZE, Admission, Step, StepResult
 
 NOT_NUMBERS = (
@@ -27,6 +32,7 @@ class _Awaited:
 
     sampled: list[Sequence] = field(default_factory=list)
     scored: list[Sequence] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)  # how many each of the first in `sampled` has
 
 
 @dataclass
@@ -47,9 +53,10 @@ class Scheduler:
         prefix_cache: bool,
         short_context: int | None,
         adapter_slots: int = 0,
+        speculation: Speculation | None = None,
     ) -> None:
         """A sequence that outgrows `short_context` is computed again, since the model then rotates it differently."""
-        self._short_context = short_context or math.inf
+        self._short_context, self._speculation = short_context or sys.maxsize, speculation
         self._pool, self._slots = PagePool(pages), SlotPool(adapter_slots)
         self._free_rows = list(reversed(range(max_batch_size)))
         self._max_step_tokens, self._prefix_cache = max_step_tokens, prefix_cache
@@ -59,6 +66,7 @@ class Scheduler:
         self._running: dict[int, Sequence] = {}  # the oldest first
         self._awaited: deque[_Awaited] = deque()
         self._preemptions = self._prefix_hit_tokens = 0
+        self._drafting = Drafting(self._pool, max_step_tokens)
 
     @property
     def is_idle(self) -> bool:
@@ -74,10 +82,14 @@ class Scheduler:
             self._preemptions,
             self._prefix_hit_tokens,
             self._slots.in_use,
+            self._drafting.verifications,
+            self._drafting.drafted,
+            self._drafting.accepted,
         )
 
     def submit(self, request: Submit) -> None:
-        self._enqueue(Sequence(request), last=True)
+        guesser = self._speculation.guesser_for(request) if self._speculation else None
+        self._enqueue(Sequence(request, self._short_context, guesser), last=True)
 
     def abort(self, request_id: int) -> None:
         if sequence := self._running.get(request_id) or self._waiting.get(request_id):
@@ -93,7 +105,10 @@ class Scheduler:
             if length > self._short_context and not sequence.is_long:
                 self._requeue(sequence)
                 continue
-            if length > len(sequence.pages) * PAGE_SIZE and not self._grow(sequence, step):
+            reach = length
+            if sequence.drafts and (reach := length + sequence.in_doubt) > sequence.horizon():
+                continue  # until it is known on which side it stands
+            if reach > len(sequence.pages) * PAGE_SIZE and not self._grow(sequence, step):
                 continue
             budget -= self._give_tokens(sequence, min(budget, length - sequence.computed), runs)
         # A request that has just lost its row is first in line, and may still have a token on its way.
@@ -104,12 +119,22 @@ class Scheduler:
             budget -= self._give_tokens(newcomer, min(budget, len(newcomer.tokens) - newcomer.computed), runs)
         if not runs:
             return None
-        self._awaited.append(self._fill(step, sorted(runs, key=lambda run: run[1] > 1)))
+        awaited = _Awaited()
+        if self._speculation:
+            chosen = self._speculation.choose([sequence for sequence, _ in runs], budget)
+            awaited.sampled = self._drafting.begin(step, [sequence for sequence, count in runs if count == 1], chosen)
+            if step.drafts:
+                awaited.drafts, drafting = step.drafts.counts, set(awaited.sampled)
+                runs = [run for run in runs if run[0] not in drafting]
+        self._fill(step, sorted(runs, key=lambda run: run[1] > 1), awaited)
+        self._awaited.append(awaited)
         return step
 
     def sampled_requests(self) -> list[int]:
-        """Whose tokens the newest step samples."""
-        return [sequence.request.request_id for sequence in self._awaited[-1].sampled]
+        """Whose each token is that the newest step samples."""
+        sampled, drafts = self._awaited[-1].sampled, self._awaited[-1].drafts
+        drafting = [each for each, count in zip(sampled, drafts, strict=False) for _ in range(1 + count)]
+        return [sequence.request.request_id for sequence in drafting + sampled[len(drafts) :]]
 
     def commit(self, result: StepResult) -> Outputs:
         """Settle the oldest planned step."""
@@ -119,10 +144,10 @@ class Scheduler:
         for sequence, likeliest in zip(awaited.scored, result.top_scores, strict=False):
             if count := sequence.request.sampling.prompt_logprobs:
                 sequence.top_scores.append(dict(islice(likeliest.items(), count)))
-        for index, (sequence, token) in enumerate(zip(awaited.sampled, result.tokens, strict=True)):
+        for sequence, index in self._standing(awaited, result):
             if sequence.is_over:
                 continue
-            request, request_id = sequence.request, sequence.request.request_id
+            request, request_id, token = sequence.request, sequence.request.request_id, result.tokens[index]
             if request.sampling.prompt_logprobs is not None and len(sequence.tokens) == len(request.prompt_ids):
                 if all(map(math.isfinite, sequence.scores)):
                     outputs.prompt_logprobs[request_id] = sequence.scores
@@ -137,14 +162,25 @@ class Scheduler:
                 continue
             sequence.tokens.append(token)
             sequence.unseen -= 1
+            if index in result.logprobs:
+                place = len(outputs.token_ids)
+                outputs.logprobs[place], outputs.top_logprobs[place] = result.logprobs[index]
             outputs.request_ids.append(request_id)
             outputs.token_ids.append(token)
-            if index in result.logprobs:
-                outputs.logprobs[request_id], outputs.top_logprobs[request_id] = result.logprobs[index]
             if token in request.stop_ids or len(sequence.tokens) == sequence.max_length:
                 outputs.finished[request_id] = "stop" if token in request.stop_ids else "length"
                 self._finish(sequence)
         return outputs
+
+    def _standing(self, awaited: _Awaited, result: StepResult) -> Iterator[tuple[Sequence, int]]:
+        """Each token's owner and its place in the result, but for those that follow a wrong draft."""
+        first, standing = 0, []
+        for sequence, drafted, accepted in zip(awaited.sampled, awaited.drafts, result.accepted, strict=False):
+            standing += [(sequence, first + ahead) for ahead in range(1 + accepted)]
+            first += 1 + drafted
+            self._drafting.settle(sequence, drafted, accepted)
+        plain = zip(awaited.sampled[len(awaited.drafts) :], range(first, len(result.tokens)), strict=True)
+        return chain(standing, plain)
 
     def _next_in_line(self) -> Sequence | None:
         """Only the bare model's requests pass one that waits for a slot: others could keep the slots for ever."""
@@ -175,6 +211,7 @@ class Scheduler:
         sequence.row, sequence.pages = self._free_rows.pop(), hits + [self._pool.take() for _ in range(fresh)]
         sequence.adapter_slot = self._slots.take(request.adapter, step) if request.adapter else NO_ADAPTER
         sequence.published, sequence.computed = len(hits), len(hits) * PAGE_SIZE
+        sequence.drafts, sequence.in_draft_cache = [], 0
         self._prefix_hit_tokens += sequence.computed
         for index, page in enumerate(sequence.pages):
             step.new_pages += (sequence.row, index, page)
@@ -220,8 +257,7 @@ class Scheduler:
             self._preemptions += 1
             if victim is sequence:
                 return False
-        sequence.pages.append(self._pool.take())
-        step.new_pages += (sequence.row, len(sequence.pages) - 1, sequence.pages[-1])
+        sequence.add_page(self._pool.take(), step)
         return True
 
     def _give_tokens(self, sequence: Sequence, count: int, runs: list[tuple[Sequence, int]]) -> int:
@@ -234,9 +270,8 @@ class Scheduler:
             sequence.published += 1
         return count
 
-    def _fill(self, step: Step, runs: list[tuple[Sequence, int]]) -> _Awaited:
-        awaited = _Awaited()
-        for index, (sequence, count) in enumerate(runs):
+    def _fill(self, step: Step, runs: list[tuple[Sequence, int]], awaited: _Awaited) -> None:
+        for index, (sequence, count) in enumerate(runs, len(step.rows)):
             start, end = sequence.computed - count, sequence.computed
             while sequence.scored < min(end, sequence.to_score):
                 step.scored.append(len(step.tokens) + sequence.scored - start)
@@ -252,7 +287,6 @@ class Scheduler:
                 step.sampled.append(index)
                 awaited.sampled.append(sequence)
                 sequence.unseen += 1
-        return awaited
 
     def _release(self, sequence: Sequence) -> None:
         del self._running[sequence.request.request_id]

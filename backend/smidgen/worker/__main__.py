@@ -1,25 +1,22 @@
 """`python -m smidgen.worker FD`: speaks the protocol of `smidgen.messages` on that socket."""
 
-import ctypes
 import logging
 import os
-import signal
 import sys
 import time
 
+from smidgen import host
 from smidgen.channels import RankLost
 from smidgen.worker.engine_link import EngineLink
 from smidgen.worker.failures import explained
 
-_PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5
 
 
 def main() -> None:
     # OpenMP's threads otherwise spin for milliseconds after each kernel, and keep the server's process off the cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "2000")
-    if sys.platform == "linux":  # noticing that the engine has gone takes the GIL, which a stuck call may hold
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    host.die_with_parent()  # noticing that the engine has gone takes the GIL, which a stuck call may hold
     engine = EngineLink(int(sys.argv[1]))
     logger = logging.getLogger("smidgen")
     logger.setLevel(logging.INFO)

@@ -6,7 +6,7 @@ from smidgen.group import Group
 from smidgen.messages import DropAdapter, Load, Outputs
 from smidgen.runner.startup import Report, start_runner
 from smidgen.runner.token_filters import AwaitMasks
-from smidgen.scheduler import Scheduler
+from smidgen.scheduler import Scheduler, Speculation
 from smidgen.step import PAGE_SIZE, Step, StepResult
 from smidgen.worker.grammars import Grammars
 
@@ -28,7 +28,9 @@ class Loop:
             load.config.prefix_cache,
             self.runner.decoder.spec.short_context,
             load.config.adapter_slots,
+            Speculation(load.config.speculate, self.runner.costs, load.always_draft) if self.runner.costs else None,
         )
+        self.overlaps = self.runner.device.type != "cpu"  # on a CPU the tokens would only wait
         self.grammars: Grammars | None = None
         self._await_result: Callable[[], StepResult] | None = None
 
@@ -48,8 +50,8 @@ class Loop:
 
         Returns whether there was a next step.
         """
-        if self.runner.device.type == "cpu":
-            self._settle(deliver)  # nothing overlaps on a CPU, and the tokens would only wait
+        if not self.overlaps:
+            self._settle(deliver)
         step = self.scheduler.plan()
         if step:
             self._tell_followers(step)

@@ -1,0 +1,100 @@
+"""A decoder with its KV cache and its graphs. A model and its draft model each have one, over the same rows."""
+
+import numpy as np
+import torch
+
+from smidgen.model.adapter_slots import Adapting
+from smidgen.model.decoder import Decoder
+from smidgen.ops import PagedBatch
+from smidgen.runner.adapters import Adapters
+from smidgen.runner.graphs import Amend, DecodeGraphs
+from smidgen.runner.transfer import upload
+from smidgen.step import LAST_SAMPLED, PAGE_SIZE, SCRATCH_PAGE, Step
+
+
+class Rows:
+    """What a forward pass needs to know of each running request. The last row belongs to a graph's padding."""
+
+    def __init__(self, last_tokens: torch.Tensor, max_context: int, short_context: int | None) -> None:
+        self.last_tokens, self.short_context = last_tokens, short_context
+        self.padding_row = len(last_tokens) - 1
+        self.page_table = last_tokens.new_full((len(last_tokens), -(-max_context // PAGE_SIZE)), SCRATCH_PAGE)
+        self.rotation_offsets = torch.zeros_like(last_tokens)  # what positions are moved by in the rotation tables
+
+    def begin(self, step: Step) -> None:
+        device = self.page_table.device
+        if step.admitted and self.short_context:
+            offsets = {admission.row: self.short_context * admission.is_long for admission in step.admitted}
+            rows, amounts = upload(device, list(offsets), list(offsets.values()))
+            self.rotation_offsets[rows] = amounts
+        if step.new_pages:
+            rows, indexes, pages = upload(device, *(step.new_pages[column::3] for column in range(3)))
+            self.page_table[rows, indexes] = pages
+
+
+class PagedModel:
+    def __init__(self, decoder: Decoder, rows: Rows, adapters: Adapters | None = None) -> None:
+        self.decoder, self._rows, self._adapters = decoder, rows, adapters
+        self._device, group = decoder.ops.target.device, decoder.group
+        # A graph pads its step, so either all ranks use them or none.
+        self.uses_graphs = bool(group.smallest(int(decoder.ops.fit_cuda_graphs and group.fits_cuda_graphs)))
+        self._no_chunks = torch.zeros(1, dtype=torch.int32, device=self._device)
+        self._caches: list[torch.Tensor] = []
+        self._graphs: DecodeGraphs | None = None
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        spec, kv_heads = self.decoder.spec, len(self.decoder.shard.kv_heads)
+        return 2 * len(spec.layers) * kv_heads * spec.head_size * self.decoder.ops.target.cache_dtype.itemsize
+
+    def allocate_cache(self, pages: int, graph_sizes: dict[bool, list[int]]) -> None:
+        """Replace the KV cache, and the graphs, which hold its address."""
+        decoder, self._graphs = self.decoder, None
+        shape = (2, pages + 1, PAGE_SIZE, len(decoder.shard.kv_heads), decoder.spec.head_size)
+        dtype = decoder.ops.target.cache_dtype
+        self._caches = [torch.empty(shape, dtype=dtype, device=self._device) for _ in decoder.layers]
+        for cache in self._caches:
+            cache[:, SCRATCH_PAGE].zero_()  # steps that are only timed read all of it
+        if self.uses_graphs and any(graph_sizes.values()):
+            slots = self._adapters.slots if self._adapters else None
+            self._graphs = DecodeGraphs(self._decode, graph_sizes, self._rows.padding_row, self._device, slots)
+
+    def has_graph(self, tokens: int, is_independent: bool) -> bool:
+        return self._graphs is not None and self._graphs.fits(tokens, is_independent)
+
+    def forward(
+        self, step: Step, is_independent: bool, slots: list[int] | None = None, amend: Amend | None = None
+    ) -> torch.Tensor:
+        """Each token's hidden state. Runs are independent if none reads a key that another one writes."""
+        singles = step.counts.count(1)
+        if self._graphs and singles == len(step.rows) and self._graphs.fits(singles, is_independent):
+            return self._graphs.run(step, is_independent, slots, amend)
+        firsts = np.cumsum([0, *step.counts])
+        host_positions = np.arange(firsts[-1]) + np.repeat(step.starts - firsts[:-1], step.counts)
+        tokens, positions, rows, chunk_starts = upload(
+            self._device, step.tokens, host_positions, np.repeat(step.rows, step.counts), firsts[singles:]
+        )
+        if amend:
+            amend(tokens, positions)
+        batch = PagedBatch(positions, rows, self._rows.page_table, PAGE_SIZE, singles, chunk_starts)
+        return self._run(tokens, batch, self._adapters.for_layers(slots) if self._adapters and slots else None)
+
+    def _decode(
+        self,
+        tokens: torch.Tensor,
+        positions: torch.Tensor,
+        rows: torch.Tensor,
+        is_independent: bool,
+        adapting: Adapting | None,
+    ) -> torch.Tensor:
+        batch = PagedBatch(
+            positions, rows, self._rows.page_table, PAGE_SIZE, len(tokens), self._no_chunks, is_independent
+        )
+        return self._run(tokens, batch, adapting)
+
+    def _run(self, tokens: torch.Tensor, batch: PagedBatch, adapting: Adapting | None) -> torch.Tensor:
+        tokens = torch.where(tokens == LAST_SAMPLED, self._rows.last_tokens.index_select(0, batch.rows), tokens)
+        rotation_rows = batch.positions
+        if self._rows.short_context and self._rows.short_context == self.decoder.spec.short_context:
+            rotation_rows = rotation_rows + self._rows.rotation_offsets.index_select(0, batch.rows)
+        return self.decoder.forward(tokens, batch, rotation_rows, self._caches, adapting)

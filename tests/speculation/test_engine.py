@@ -1,0 +1,75 @@
+"""Speculation through the Engine, on real workers."""
+
+import json
+import shutil
+
+import pytest
+
+from smidgen import CheckpointError, ConfigError, Engine, ModelConfig
+from smidgen.engine.download import draft_config
+from support.core import Core
+from support.dense_adapters import assert_greedy
+
+PROMPT = list(b"Once upon a time")
+GREEDY = {"temperature": 0, "ignore_eos": True, "logprobs": 1, "max_tokens": 60}
+
+
+@pytest.fixture(scope="module")
+def engine(served):
+    config = {"device": "cpu", "kv_cache_tokens": 1024, "max_batch_size": 2, "tensor_parallel": 2}
+    engine = Engine(served.folder, speculate=4, draft_model=served.folder, **config)
+    engine.always_draft = True
+    with engine:
+        yield engine
+
+
+def test_two_ranks_give_several_tokens_a_step_each_with_its_logprobs(served, engine):
+    answer = engine.generate(PROMPT, **GREEDY)
+    assert_greedy(served.model, answer.token_ids, answer.logprobs, PROMPT)
+    assert [list(top) for top in answer.top_logprobs] == [[token] for token in answer.token_ids]
+    assert (len(answer.token_ids), answer.finish_reason) == (60, "length")
+    stats = engine.stats()
+    assert (stats.verifications, stats.drafted_tokens, stats.accepted_tokens, stats.pages_in_use) == (12, 47, 47, 0)
+    assert engine.info.kv_bytes_per_token == 2 * 2048  # the draft model has a cache too
+
+
+def test_a_stop_may_fall_anywhere_in_a_step(engine):
+    whole = engine.generate(PROMPT, **GREEDY)
+    stops = {
+        at: token for at, token in enumerate(whole.token_ids) if token < 128 and whole.token_ids.index(token) == at
+    }
+    assert {at % 5 for at in stops} == set(range(5))
+    for at, token in stops.items():
+        for stop in ({"stop": chr(token)}, {"stop_token_ids": [token]}):
+            answer = engine.generate(PROMPT, **GREEDY | stop)
+            assert (answer.token_ids, answer.finish_reason) == (whole.token_ids[: at + 1], "stop")
+            assert answer.logprobs == pytest.approx(whole.logprobs[: at + 1], abs=1e-4)
+            assert answer.text == whole.text[: whole.text.index(chr(token))]
+
+
+def test_a_draft_model_with_another_tokenizer_is_refused(served, tmp_path):
+    path = shutil.copytree(served.draft, tmp_path / "draft") / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    tokenizer["model"]["vocab"] |= {"a": ord("b"), "b": ord("a")}
+    path.write_text(json.dumps(tokenizer))
+    with pytest.raises(ConfigError, match=r"another tokenizer than the model: 'a' has the id 97 in the model's and 98"):
+        Engine(served.folder, speculate=2, draft_model=path.parent).start()
+
+
+def test_what_is_wrong_with_a_draft_model_is_said_under_its_key(served, tmp_path):
+    with pytest.raises(ConfigError, match="draft_model is set, but speculate is 0"):
+        Engine(served.folder, draft_model=served.draft).start()
+    with pytest.raises(CheckpointError, match="draft_model: there is no folder"):
+        Engine(served.folder, speculate=2, draft_model=tmp_path / "absent").start()
+    with pytest.raises(CheckpointError, match=r"draft_model: .*config\.json"):
+        Core(served.folder, speculate=2, draft_model=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("written", "model", "revision"),
+    [("./small", "{here}/small", None), ("Owner/Small", "Owner/Small", None), ("a/b@refs/pr/1", "a/b", "refs/pr/1")],
+)
+def test_a_draft_model_is_a_folder_beside_the_file_or_a_hub_id(tmp_path, written, model, revision):
+    (path := tmp_path / "config.yaml").write_text(f"model: a/large\nrevision: v2\nspeculate: 3\ndraft_model: {written}")
+    draft = draft_config(ModelConfig.from_file(path))
+    assert (draft.model, draft.revision) == (model.format(here=tmp_path.resolve()), revision)
