@@ -113,10 +113,14 @@ def _drive(engine: Connection, wanted: Wanted) -> None:
     for name, (folder, theirs) in zip(names, copies, strict=True):
         if differing := sorted(file for file in ours | theirs if ours.get(file) != theirs.get(file)):
             raise CheckpointError(f"{name}: {folder / differing[0]} differs from the server's copy, or only one has it")
+    [draft] = _answers([hosts[0].find_draft_model.remote(wanted.config)], names[:1])
     ports = _answers([host.listen.remote(rank, wanted.secret) for rank, host in enumerate(hosts)], names)
     running = {host.run.remote(_settings(sites[rank], sites)): rank for rank, host in enumerate(hosts)}
-    seats = zip(sites, ports, copies, strict=True)
-    engine.send(Seats([Seat(site.name, site.address, port, copy[0], bool(site.gpus)) for site, port, copy in seats]))
+    seats = [
+        Seat(site.name, site.address, port, folder, bool(site.gpus), draft)
+        for site, port, (folder, _) in zip(sites, ports, copies, strict=True)
+    ]
+    engine.send(Seats(seats))
     while running:
         [done], _ = ray.wait(list(running))
         try:

@@ -66,7 +66,7 @@ class InCluster:
             except OSError as error:
                 raise EngineError(f"cannot reach rank {rank} on {seat.node} at port {seat.port}: {error}") from None
             process = _RemoteProcess(self._endings[rank])
-            yield Started(process, sock, seat.folder, seat.address, seat.node, seat.has_own_gpu)
+            yield Started(process, sock, seat.folder, seat.address, seat.node, seat.has_own_gpu, seat.draft_folder)
 
     def release(self) -> None:
         self._driver.kill()

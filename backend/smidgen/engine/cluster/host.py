@@ -11,7 +11,7 @@ import ray
 from smidgen.channels import Listener, watched
 from smidgen.config import ModelConfig
 from smidgen.engine.child_process import WORKER, ChildProcess
-from smidgen.engine.download import model_folder
+from smidgen.engine.download import draft_folder, model_folder
 from smidgen.errors import EngineError
 from smidgen.model_files import fingerprints
 
@@ -39,6 +39,9 @@ class Host:
     def find_model(self, config: ModelConfig) -> tuple[Path, dict[str, bytes]]:
         folder = model_folder(config)
         return folder, fingerprints(folder)
+
+    def find_draft_model(self, config: ModelConfig) -> Path | None:
+        return draft_folder(config)
 
     def listen(self, rank: int, secret: bytes) -> int:
         self._listener = Listener(ray.util.get_node_ip_address(), secret, [rank])

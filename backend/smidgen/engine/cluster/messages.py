@@ -23,6 +23,7 @@ class Seat:
     port: int
     folder: Path
     has_own_gpu: bool
+    draft_folder: Path | None  # on rank 0's node
 
 
 @dataclass(frozen=True)
