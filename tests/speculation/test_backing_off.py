@@ -12,7 +12,7 @@ from support.core import Core
 from support.speculation import linear_costs
 
 TEXT = random.Random(0).choices(range(5000), k=400)
-EDITED = TEXT[:100] + [7, 8] + TEXT[103:250] + TEXT[260:]
+EDITED = [*TEXT[:100], 7, 8, *TEXT[103:250], *TEXT[260:]]
 FREE = random.Random(1).choices(range(30), k=400)  # it has many short matches, which say nothing
 
 
@@ -68,7 +68,7 @@ def test_no_drafts_where_they_cost_what_they_save_or_the_batch_is_large_or_a_gra
     assert not any(drafts_by_step(EDITED, linear_costs(1))[0])
     assert not any(drafts_by_step(EDITED[:50], linear_costs(0), requests=32)[0])
     assert not any(drafts_by_step(EDITED, linear_costs(0), grammar="any")[0])
-    assert max(drafts_by_step(EDITED[:50], linear_costs(0), requests=24)[0]) == 32 - 24
+    assert drafts_by_step(EDITED[:50], linear_costs(0), requests=24)[0][2:12] == [32 - 24] * 10
 
 
 def test_a_bad_draft_model_is_tried_ever_less_often_until_it_is_right():

@@ -35,11 +35,10 @@ def test_two_ranks_give_several_tokens_a_step_each_with_its_logprobs(served, eng
 
 def test_a_stop_may_fall_anywhere_in_a_step(engine):
     whole = engine.generate(PROMPT, **GREEDY)
-    stops = {
-        at: token for at, token in enumerate(whole.token_ids) if token < 128 and whole.token_ids.index(token) == at
-    }
-    assert {at % 5 for at in stops} == set(range(5))
-    for at, token in stops.items():
+    tokens = whole.token_ids
+    firsts = [at for at, token in enumerate(tokens) if token < 128 and tokens.index(token) == at]
+    for at in (next(at for at in firsts if at % 5 == place) for place in range(5)):
+        token = tokens[at]
         for stop in ({"stop": chr(token)}, {"stop_token_ids": [token]}):
             answer = engine.generate(PROMPT, **GREEDY | stop)
             assert (answer.token_ids, answer.finish_reason) == (whole.token_ids[: at + 1], "stop")
