@@ -63,6 +63,8 @@ PHI_ROPE = CONFIGS["phi3"]["rope_scaling"]
     ("family", "changes", "cause"),
     [
         ("mistral", {"model_type": "mamba"}, "model_type is 'mamba'; supported: llama, mistral"),
+        ("mistral", {"medusa_num_heads": 3}, "describes Medusa heads, not a model. Serve its base model"),
+        ("mistral", {"model_type": "mlp_speculator"}, "describes an MLP speculator"),
         ("mistral", {"model_type": None}, "model_type is missing"),
         ("mistral", {"architectures": ["MistralForSequenceClassification"]}, "has MistralForSequenceClassification"),
         ("mistral", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),

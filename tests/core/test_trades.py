@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import DynamicCache
 
-from smidgen import CheckpointError, ConfigError
+from smidgen import CheckpointError, ModelConfig
+from smidgen.bench.trades import measure_trades
 from smidgen.checkpoint import Checkpoint
 from smidgen.checkpoint.cache_scales import read_cache_scales
 from smidgen.ops.fp8_over_4_bits import FEWEST_FP8_ROWS
@@ -254,6 +255,15 @@ def test_widening_is_exact_where_an_output_has_one_scale():
         assert torch.equal(widened(matrix_of(weight), torch.float16).weights.dequantize(), weight.dequantize())
 
 
-def test_fp8_activations_without_a_4_bit_layer_are_refused(folder):
-    with pytest.raises(ConfigError, match="fp8_activations is for 4-bit layers"):
-        Core(folder, fp8_activations=True, quantization="int8")
+def test_the_cost_of_each_trade_is_measured_against_its_own_baseline(tmp_path, caplog):
+    write_llama(tmp_path, hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    config = ModelConfig(model=tmp_path, device="cpu", max_context=160, disable_kernels="all")
+    cache, head, activations = measure_trades(config, tmp_path).values()
+    assert [each["baseline"] for each in (cache, head, activations)] == ["auto", "auto", "int4"]
+    assert cache["original_perplexity"] == head["original_perplexity"] != activations["original_perplexity"]
+    assert 0 < head["kl_divergence"] < cache["kl_divergence"] < activations["kl_divergence"] < 0.01
+    assert list(measure_trades(config.replace(quantization="int8"), tmp_path)) == [
+        "kv_cache_dtype: fp8",
+        "head_quantization: int8",
+    ]
+    assert "fp8_activations: true is left out: fp8_activations is for 4-bit layers" in caplog.text

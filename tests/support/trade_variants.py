@@ -1,7 +1,7 @@
 """The variants of the kernels that multiply 4-bit weights in FP8."""
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import cycle, product
 
 import torch
 
@@ -9,6 +9,7 @@ from smidgen.ops.selection import compare, kernel_module
 from smidgen_kernels.activation.reference import Activation, activate
 from smidgen_kernels.fp8_matmul.reference import fp8_matmul
 from smidgen_kernels.fp8_over_4_bits.reference import widened
+from smidgen_kernels.fp8_over_4_bits.tiles import TILE_TIMES
 from smidgen_kernels.fp8_over_4_bits.widening import narrow_matrix
 from smidgen_kernels.packed_matmul.packing import pack
 from support.matmul_variants import PACKINGS, random_matrix
@@ -39,11 +40,12 @@ class NarrowVariant:
 
 
 def trade_variants(gpu):
+    """Unless all are asked for, the packings take turns with the gates and the tiles."""
     packings = [name for name, (bits, *_) in PACKINGS.items() if bits == 4] if gpu.capability >= 89 else []
-    gates = (None, "silu")
-    variants = [NarrowVariant(packing, gates[index % 2]) for index, packing in enumerate(packings)]
+    shapes = zip(packings if EXHAUSTIVE else packings[::5], cycle((None, "silu")))
+    variants = [NarrowVariant(*each) for each in shapes]
     if gpu.is_hopper:
-        shapes = list(product(gates, (128, 256)))
-        for index, packing in enumerate(packings):  # unless all are asked for, the packings take turns
-            variants += [NarrowVariant(packing, *shape) for shape in (shapes if EXHAUSTIVE else [shapes[index % 4]])]
+        tiles = list(product((None, "silu"), TILE_TIMES))
+        pairs = product(packings, tiles) if EXHAUSTIVE else zip(packings, cycle(tiles))
+        variants += [NarrowVariant(packing, *tile) for packing, tile in pairs]
     return variants

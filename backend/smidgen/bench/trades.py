@@ -31,7 +31,7 @@ def measure_trades(config: ModelConfig, folder: Path) -> dict[str, dict[str, Any
         raise ConfigError("--trades runs one rank, and does not speculate")
     spec = read_spec(folder)
     context = min(SAMPLE_TOKENS, config.max_context or spec.max_context)
-    samples, baselines, report = _samples(folder, context, spec.vocab_size), dict[str, Predictions](), {}
+    samples, report = _samples(folder, context, spec.vocab_size), {}
     is_dense = config.quantization == "auto" and not is_quantized(folder)
 
     def predictions(config: ModelConfig, name: str, show: Show) -> Predictions:
@@ -39,6 +39,7 @@ def measure_trades(config: ModelConfig, folder: Path) -> dict[str, dict[str, Any
             return model.predict(samples)
 
     with showing_progress() as show:
+        baselines = {config.quantization: predictions(config, "the baseline", show)}
         for key, value in TRADES.items():
             base = config.replace(quantization="int4") if key == "fp8_activations" and is_dense else config
             name = f"{key}: {str(value).lower()}"
@@ -48,7 +49,7 @@ def measure_trades(config: ModelConfig, folder: Path) -> dict[str, dict[str, Any
                 log.warning("%s is left out: %s", name, error)
                 continue
             if base.quantization not in baselines:
-                baselines[base.quantization] = predictions(base, f"the baseline ({base.quantization})", show)
+                baselines[base.quantization] = predictions(base, f"the baseline in {base.quantization}", show)
             quality = compare(baselines[base.quantization], traded, show)
             report[name] = {"baseline": base.quantization} | dataclasses.asdict(quality)
     return report

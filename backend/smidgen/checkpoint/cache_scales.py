@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from pydantic import BaseModel
@@ -28,25 +28,30 @@ class _Settings(BaseModel):
     kv_cache_scheme: Rounding | None = None
 
 
-def cache_scale_names(tensors: Tensors) -> list[str]:
-    return sorted(name for name in tensors.names if name.endswith(_ENDINGS))
+def cache_scale_names(tensors: Tensors, layers: Sequence[str]) -> list[str]:
+    return _in_layers((name for name in tensors.names if name.endswith(_ENDINGS)), layers)
+
+
+def _in_layers(names: Iterable[str], layers: Sequence[str]) -> list[str]:
+    prefixes = tuple(f"{layer}." for layer in layers)
+    return sorted(name for name in names if name.startswith(prefixes))
 
 
 def read_cache_scales(tensors: Tensors, layers: Sequence[str], kv_heads: int) -> torch.Tensor | None:
     """float32 [layers, 2, KV heads] on the CPU, keys before values. None if no layer has any."""
     if (names := locate_cache_scales(tensors, layers, kv_heads)) is None:
         return None
-    for name in filter(_ZERO_POINT.search, tensors.names):
-        if name.startswith(tuple(f"{layer}." for layer in layers)) and tensors.read_bytes(name).any():
+    for name in _in_layers(filter(_ZERO_POINT.search, tensors.names), layers):
+        if tensors.read_bytes(name).any():
             raise tensors.error(name, f"is not 0, but an FP8 cache has no zero points{_WAY_OUT}")
     return torch.stack([_read(tensors, copies, kv_heads) for copies in names]).unflatten(0, (len(layers), 2))
 
 
 def locate_cache_scales(tensors: Tensors, layers: Sequence[str], kv_heads: int) -> list[list[str]] | None:
     """The names for each layer's keys and then its values, checked as far as the headers allow."""
-    stored, found = cache_scale_names(tensors), {}
+    stored, found = cache_scale_names(tensors, layers), {}
     for layer in layers:
-        own = [name for name in stored if name.startswith(f"{layer}.")]
+        own = _in_layers(stored, [layer])
         for side, spellings in zip(("keys", "values"), _SPELLINGS, strict=True):
             candidates = ([name for name in own if name.endswith(endings)] for endings in spellings)
             found[f"the {side} of {layer}"] = next(filter(None, candidates), [])

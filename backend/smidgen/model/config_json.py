@@ -23,7 +23,9 @@ def read_spec(folder: Path) -> ModelSpec:
     model_type = config.get("model_type")
     if "medusa_num_heads" in config or model_type == "mlp_speculator":
         kind = "Medusa heads" if "medusa_num_heads" in config else "an MLP speculator"
-        raise CheckpointError(f"{source} describes {kind}, not a model. Serve its base model, with the key speculate")
+        raise CheckpointError(
+            f"{source}: it describes {kind}, not a model. Serve its base model, with the key speculate"
+        )
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         found = "missing" if model_type is None else repr(model_type)
         named = f" ({config['architectures']})" if config.get("architectures") else ""

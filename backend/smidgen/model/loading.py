@@ -22,7 +22,7 @@ from smidgen.model.projection import Mlp, Module, Projection
 from smidgen.model.rope import Rope
 from smidgen.model.sharding import Shard, indices, part_of
 from smidgen.model.spec import ExpertsSpec, LayerSpec, ModelSpec
-from smidgen.model.trades import cache_scales_of, log_fp8_activations, rounded_head
+from smidgen.model.trades import cache_scales_of, log_cache_scales, log_fp8_activations, rounded_head
 from smidgen.ops import LayerShape, Norm, Ops, Scoring
 from smidgen.weights import DenseWeight, Weight
 
@@ -106,6 +106,7 @@ class _Loader:
                 log.info("Left out %d tensors named %s*, which play no part in generating text.", count, prefix)
                 checkpoint.ignore(prefix)
         checkpoint.require_all_read()
+        log_cache_scales(checkpoint, prefixes, self.ops.target)
         if self.ops.target.fp8_activations:
             log_fp8_activations(self.ops, any(layer.experts for layer in spec.layers))
         return decoder

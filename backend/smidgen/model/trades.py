@@ -25,16 +25,11 @@ def cache_scales_of(
 ) -> Sequence[torch.Tensor | None]:
     """Each layer's `cache_scales`."""
     if not target.fp8_cache:
-        if names := cache_scale_names(checkpoint.tensors):
-            log.info("The KV cache is exact. kv_cache_dtype: fp8 would use the scales %s and the like.", names[0])
         return [None] * len(layers)
     if (scales := read_cache_scales(checkpoint.tensors, layers, kv_heads)) is None:
-        log.warning("The KV cache is FP8, but %s.", NO_CACHE_SCALES)
         scales = torch.ones(len(layers), 2, kv_heads)
-    else:
-        log.info("The KV cache is FP8, with the checkpoint's scales: %.3g to %.3g.", *scales.aminmax())
-    # Indexing with a list copies, which gives each the alignment that the kernels were compiled for.
-    return [each[:, list(shard.kv_heads)].to(target.device) for each in scales]
+    # Each is a copy, with the alignment that the kernels were compiled for.
+    return [each[:, list(shard.kv_heads)].contiguous().to(target.device) for each in scales]
 
 
 def round_to_int8(values: torch.Tensor) -> IntWeight:
@@ -49,6 +44,16 @@ def rounded_head(head: Weight) -> Weight:
         return round_to_int8(head.values)
     log.warning("head_quantization is int8, but %s.", HEAD_IS_QUANTIZED)
     return head
+
+
+def log_cache_scales(checkpoint: Checkpoint, layers: Sequence[str], target: Target) -> None:
+    if not (names := cache_scale_names(checkpoint.tensors, layers)):
+        if target.fp8_cache:
+            log.warning("The KV cache is FP8, but %s.", NO_CACHE_SCALES)
+    elif target.fp8_cache:
+        log.info("The KV cache is FP8, with the scales %s and the like.", names[0])
+    else:
+        log.info("The KV cache is exact. kv_cache_dtype: fp8 would use the scales %s and the like.", names[0])
 
 
 def log_fp8_activations(ops: Ops, has_experts: bool) -> None:

@@ -8,7 +8,7 @@ from smidgen.checkpoint import Checkpoint
 from smidgen.messages import Load
 from smidgen.model.spec import ModelSpec
 from smidgen.plan.machine import Machine
-from smidgen.plan.planner import Planner
+from smidgen.plan.planner import Planner, outline_draft
 from smidgen.plan.trades import require_fit_device
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,8 @@ def check_plan(load: Load, spec: ModelSpec, checkpoint: Checkpoint, device: torc
         log.info("No plan is made: the ranks may be on machines that differ.")
         return
     try:
-        planner = Planner(load.config, machine, spec, checkpoint)
+        draft = outline_draft(load.draft_folder) if load.draft_folder else None
+        planner = Planner(load.config, machine, spec, checkpoint, draft)
         if not (refusal := planner.unfit_trade() or planner.refusal(load.device_share)):
             plan = planner.plan(load.device_share)
     except Exception as error:  # if the fault is the checkpoint's, loading it will say so

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from smidgen.checkpoint import Checkpoint
-from smidgen.checkpoint.cache_scales import locate_cache_scales
+from smidgen.checkpoint.cache_scales import cache_scale_names, locate_cache_scales
 from smidgen.checkpoint.reader import LOAD_TIME_SCHEMES
 from smidgen.model.naming import (
     embedding_source,
@@ -74,10 +74,12 @@ class ModelOutline:
             for mlp, _ in () if layer.experts else layer.mlps:
                 yield from (*mlp.up, mlp.down)
 
+    def check_cache_scales(self) -> None:
+        locate_cache_scales(self._checkpoint.tensors, layer_prefixes(self.spec, self._names), self.spec.kv_heads)
+
+    @property
     def has_cache_scales(self) -> bool:
-        """Raises if they are incomplete or misshapen."""
-        layers = layer_prefixes(self.spec, self._names)
-        return locate_cache_scales(self._checkpoint.tensors, layers, self.spec.kv_heads) is not None
+        return bool(cache_scale_names(self._checkpoint.tensors, layer_prefixes(self.spec, self._names)))
 
     def _vector(self, name: str, width: int) -> None:
         self._checkpoint.dense_outline(name, width)

@@ -16,7 +16,7 @@ from smidgen.plan.machine import Machine
 from smidgen.plan.outline import ModelOutline
 from smidgen.plan.report import DEFAULT_FRACTION, Plan
 from smidgen.plan.sizing import Sizing
-from smidgen.plan.trades import described_trades, require_fit_device, require_fit_model
+from smidgen.plan.trades import described_trades, require_4_bit_layers, require_fit_device
 from smidgen.step import PAGE_SIZE
 from smidgen.weights import DenseWeight, IntWeight, Outline
 
@@ -33,19 +33,33 @@ def open_model(folder: Path, config: ModelConfig) -> tuple[ModelSpec, Checkpoint
     return spec, Checkpoint(folder, config.quantization, HEADERS_ONLY)
 
 
+def outline_draft(folder: Path) -> ModelOutline:
+    """A draft model is loaded as it is stored."""
+    return ModelOutline(read_spec(folder), Checkpoint(folder, "auto", HEADERS_ONLY))
+
+
 class Planner:
-    def __init__(self, config: ModelConfig, machine: Machine, spec: ModelSpec, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self,
+        config: ModelConfig,
+        machine: Machine,
+        spec: ModelSpec,
+        checkpoint: Checkpoint,
+        draft: ModelOutline | None = None,
+    ) -> None:
         if machine.gpus is not None and machine.gpus < config.tensor_parallel and not config.ray_address:
             ranks = config.tensor_parallel
             raise ConfigError(f"tensor_parallel is {ranks}, which needs {ranks} GPUs, but there are {machine.gpus}")
         self._config, self._machine, self._model = config, machine, ModelOutline(spec, checkpoint)
-        self.sizing = Sizing(self._model, config, machine)
+        self._draft, self.sizing = draft, Sizing(self._model, config, machine, draft)
 
     def unfit_trade(self) -> SmidgenError | None:
         """Why one that the config asks for cannot take effect. There is then no `plan`."""
         try:
             require_fit_device(self._config, self._model.spec, self._machine)
-            require_fit_model(self._config, self._model)
+            require_4_bit_layers(self._config, self._model)
+            if self._config.kv_cache_dtype == "fp8":
+                self._model.check_cache_scales()
         except SmidgenError as error:
             return error
         return None
@@ -111,8 +125,8 @@ class Planner:
             model = self._model
             if "quantization" in change:
                 model = model.quantized(change["quantization"])
-            require_fit_model(self._config, model)
-            return Sizing(model, self._config.replace(**change), self._machine).is_useful(fraction)
+            require_4_bit_layers(self._config, model)
+            return Sizing(model, self._config.replace(**change), self._machine, self._draft).is_useful(fraction)
         except ConfigError:
             return False
 

@@ -44,6 +44,7 @@ class RankWeights:
     def __init__(self, model: ModelOutline, shard: Shard, kernels: Foresight, max_adapter_rank: int) -> None:
         spec, dtype = model.spec, kernels.target.dtype
         self.spec, self.shard, self._kernels, self._max_rank = spec, shard, kernels, max_adapter_rank
+        self.target = kernels.target
         self._hidden, tokens = range(spec.hidden_size), len(shard.vocabulary)
         self.nbytes = 4 * model.norm_values + model.positions * spec.hidden_size * dtype.itemsize
         self.doubtful_bytes = 0  # of those: padding for an act-order that only the tensors' values would confirm
@@ -59,6 +60,11 @@ class RankWeights:
         self._count(self.head, [tokens], 1)
         if head is not embedding:
             self.nbytes += tokens * spec.hidden_size * embedding.dtype.itemsize
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        spec = self.spec
+        return 2 * len(spec.layers) * len(self.shard.kv_heads) * spec.head_size * self.target.cache_dtype.itemsize
 
     def _count(self, projection: SizedProjection, adapted_widths: Sequence[int], times: int) -> None:
         self.nbytes += times * projection.nbytes

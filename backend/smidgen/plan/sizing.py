@@ -8,6 +8,7 @@ import torch
 from smidgen.config import ModelConfig
 from smidgen.errors import SmidgenError
 from smidgen.model.sharding import Shard
+from smidgen.model.spec import ModelSpec
 from smidgen.ops.foresight import AbsentTarget, Foresight
 from smidgen.plan.allocator import MIB
 from smidgen.plan.limits import UNMEASURED_GPU_BYTES, cache_pages, dtype_for, step_limits_for, wanted_context
@@ -17,7 +18,9 @@ from smidgen.plan.rank_weights import RankWeights
 from smidgen.plan.report import RankPlan, gib
 from smidgen.plan.shares import Need
 from smidgen.plan.workspace import step_bytes
+from smidgen.runner.drafter import draft_context
 from smidgen.runner.graphs import graph_sizes
+from smidgen.runner.timing import most_verified
 from smidgen.step import PAGE_SIZE
 
 # What cannot be derived from a model. tests/plan/test_on_the_gpu.py prints what it measures for the first four.
@@ -37,6 +40,11 @@ def slack_bytes(weights: int) -> int:
     return SLACK_BYTES + int(SLACK_OF_WEIGHTS * weights)
 
 
+def _rotation_bytes(spec: ModelSpec, context: int) -> int:
+    short = spec.short_context if spec.short_context and spec.short_context < context else 0
+    return 4 * sum((context + short) * rope.rotated(spec.head_size) for rope in spec.ropes)
+
+
 @dataclass(frozen=True)
 class _Rank:
     plan: RankPlan  # with no cache yet
@@ -45,7 +53,7 @@ class _Rank:
 
 
 class Sizing:
-    def __init__(self, model: ModelOutline, config: ModelConfig, machine: Machine) -> None:
+    def __init__(self, model: ModelOutline, config: ModelConfig, machine: Machine, draft: ModelOutline | None) -> None:
         spec, card = model.spec, machine.card
         self.model, self.config, self.machine, self.memory = model, config, machine, machine.memory
         self.context = wanted_context(config, spec)
@@ -63,6 +71,11 @@ class Sizing:
             int8_head=config.head_quantization == "int8",
         )
         self.kernels = Foresight(target, config.disable_kernels)
+        self._draft = None
+        if draft:  # whole on rank 0, with no adapters and no trades
+            dtype = dtype_for(config, draft.spec, card.capability if card else None)
+            plain = AbsentTarget(target.device, dtype, self.step_tokens, config.fp8_arithmetic, posing_as=target.gpu)
+            self._draft = RankWeights(draft, Shard.plan(draft.spec, 1, 0), Foresight(plain, config.disable_kernels), 0)
         self._sharers = machine.ranks_on_device(config.tensor_parallel)
         self.surely_weights: list[int] = []  # for each rank, the bytes of its weights that are beyond doubt
         self._ranks = [self._rank(Shard.plan(spec, config.tensor_parallel, n)) for n in range(config.tensor_parallel)]
@@ -124,28 +137,34 @@ class Sizing:
     def _rank(self, shard: Shard) -> _Rank:
         spec, config, card, itemsize = self.model.spec, self.config, self.machine.card, self.dtype.itemsize
         weights = RankWeights(self.model, shard, self.kernels, config.max_adapter_rank)
+        draft = None if shard.rank else self._draft
+        models = [each for each in (weights, draft) if each]
+        nbytes, per_token = sum(each.nbytes for each in models), sum(each.kv_bytes_per_token for each in models)
         slots = config.uses_adapters * config.adapter_slots * weights.slot_values * itemsize
-        short = spec.short_context if spec.short_context and spec.short_context < self.context else 0
-        state = 4 * sum((self.context + short) * rope.rotated(spec.head_size) for rope in spec.ropes)
-        state += 4 * (self.requests + 1) * -(-self.context // PAGE_SIZE)
-        per_token = (
-            2 * len(spec.layers) * len(shard.kv_heads) * spec.head_size * self.kernels.target.cache_dtype.itemsize
-        )
-        least = int(_SURE_SHARE * (weights.nbytes - weights.doubtful_bytes))
+        state = _rotation_bytes(spec, self.context) + 4 * (self.requests + 1) * -(-self.context // PAGE_SIZE)
+        if draft:
+            state += _rotation_bytes(draft.spec, draft_context(draft.spec, spec, self.context))
+        least = int(_SURE_SHARE * (nbytes - weights.doubtful_bytes))
         self.surely_weights.append(least)
         if not card:  # slots and counts take memory only once they are used
-            plan = RankPlan(str(shard), weights.nbytes, slots, state, 0, CPU_PROCESS_BYTES, 0, per_token)
+            plan = RankPlan(str(shard), nbytes, slots, state, 0, CPU_PROCESS_BYTES, 0, per_token)
             return _Rank(plan, plan.beside_cache - slots, least)
 
         state += 4 * self.requests * spec.vocab_size
         uses_graphs = self.kernels.fit_cuda_graphs and self._sharers == 1
         tokens = min(self.step_tokens, self.requests * self.context)
-        step = step_bytes(weights, itemsize, self.requests, tokens, uses_graphs)
-        slack = slack_bytes(weights.nbytes)
+        verified = most_verified(config, self.requests, self.step_tokens, weights.target.device)
+        sampled = max(self.requests, verified)
+        step = step_bytes(weights, draft, sampled, tokens, uses_graphs * sampled)
+        slack = slack_bytes(nbytes)
         # Each of the other graphs keeps its result.
-        graphs = uses_graphs * (1 + config.uses_adapters) * sum(graph_sizes(self.requests)[:-1])
+        graphs = (
+            uses_graphs
+            * (1 + config.uses_adapters)
+            * (sum(graph_sizes(self.requests)[:-1]) + sum(graph_sizes(verified)))
+        )
         context = CONTEXT_BYTES_PER_PROCESSOR * card.processors + LIBRARY_BYTES + NCCL_BYTES * (shard.size > 1)
         workspace = step + graphs * spec.hidden_size * itemsize
-        plan = RankPlan(str(shard), weights.nbytes, slots, state, workspace, context + slack, 0, per_token)
+        plan = RankPlan(str(shard), nbytes, slots, state, workspace, context + slack, 0, per_token)
         certain = slots + state + UNMEASURED_GPU_BYTES
-        return _Rank(plan, weights.nbytes + certain + step + slack, least + certain)
+        return _Rank(plan, nbytes + certain + step + slack, least + certain)

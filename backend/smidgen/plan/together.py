@@ -3,10 +3,12 @@
 from collections.abc import Callable, Collection, Mapping
 
 from smidgen.config import ModelConfig
+from smidgen.engine.download import draft_config
 from smidgen.errors import SmidgenError
 from smidgen.plan.hub import header_folder
 from smidgen.plan.machine import Machine
-from smidgen.plan.planner import Planner, open_model
+from smidgen.plan.outline import ModelOutline
+from smidgen.plan.planner import Planner, open_model, outline_draft
 from smidgen.plan.report import DEFAULT_FRACTION, Outcome, gib
 from smidgen.plan.shares import divide
 
@@ -37,6 +39,16 @@ def plan_together(
     return outcomes
 
 
+def _draft(config: ModelConfig) -> ModelOutline | None:
+    if (draft := draft_config(config)) is None:
+        return None
+    try:
+        with header_folder(draft) as folder:
+            return outline_draft(folder)
+    except SmidgenError as error:
+        raise type(error)(f"draft_model: {error}") from None
+
+
 def _planner(config: ModelConfig, machine: Machine, outcome: Outcome) -> Planner:
     with header_folder(config) as folder:
         try:
@@ -44,10 +56,10 @@ def _planner(config: ModelConfig, machine: Machine, outcome: Outcome) -> Planner
         except SmidgenError:
             outcome.is_refused = True
             raise
-        planner = Planner(config, machine, *opened)
-    if error := planner.unfit_trade():
-        outcome.is_refused = True
-        raise error
+        planner = Planner(config, machine, *opened, _draft(config))
+        if error := planner.unfit_trade():
+            outcome.is_refused = True
+            raise error
     outcome.error = planner.refusal()
     outcome.is_refused = outcome.error is not None
     return planner

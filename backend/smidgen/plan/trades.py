@@ -33,17 +33,15 @@ def require_fit_device(config: ModelConfig, spec: ModelSpec, machine: Machine) -
         )
 
 
-def require_fit_model(config: ModelConfig, model: ModelOutline) -> None:
+def require_4_bit_layers(config: ModelConfig, model: ModelOutline) -> None:
     if config.fp8_activations and not any(has_4_bits(each.row(range(1))) for each in set(model.traded_weights())):
         raise ConfigError(f"fp8_activations is for 4-bit layers outside the experts, and {config.model} has none")
-    if config.kv_cache_dtype == "fp8":
-        model.has_cache_scales()
 
 
 def described_trades(config: ModelConfig, model: ModelOutline, machine: Machine) -> list[str]:
     lines = []
     if config.kv_cache_dtype == "fp8":
-        scales = "with the checkpoint's scales" if model.has_cache_scales() else f"but {NO_CACHE_SCALES}"
+        scales = "with the checkpoint's scales" if model.has_cache_scales else f"but {NO_CACHE_SCALES}"
         lines.append(f"the KV cache is FP8, {scales}")
     if config.fp8_activations:
         line = f"4-bit layers multiply in FP8 in steps of {FEWEST_FP8_ROWS} tokens or more"

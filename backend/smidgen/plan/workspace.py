@@ -11,8 +11,8 @@ _REPEATS = 3  # of a kind of layer; after that, its tensors find the same blocks
 
 
 class _Replay:
-    def __init__(self, weights: RankWeights, itemsize: int) -> None:
-        self.allocator, self._weights, self._itemsize = Allocator(), weights, itemsize
+    def __init__(self, weights: RankWeights, allocator: Allocator) -> None:
+        self.allocator, self._weights, self._itemsize = allocator, weights, weights.target.dtype.itemsize
 
     def _new(self, rows: int, columns: int, itemsize: int | None = None) -> Held:
         return self.allocator.take(rows * columns * (itemsize or self._itemsize))
@@ -95,13 +95,16 @@ class _Replay:
             _chosen = (mask(), floats())[-1]
 
 
-def step_bytes(weights: RankWeights, itemsize: int, requests: int, tokens: int, uses_graphs: bool) -> int:
-    """With the pool of the largest graph, which the smaller ones share."""
-    step, graph = _Replay(weights, itemsize), _Replay(weights, itemsize)
-    if uses_graphs:
-        step.forward(requests)  # the run before it is recorded
-        graph.forward(requests)
+def step_bytes(weights: RankWeights, draft: RankWeights | None, sampled: int, tokens: int, graph_rows: int) -> int:
+    """With the pool of each model's largest graph, which the smaller ones share. Without graphs, `graph_rows` is 0."""
+    step, pools = _Replay(weights, Allocator()), 0
+    for each in filter(None, (weights, draft)) if graph_rows else ():
+        _Replay(each, step.allocator).forward(graph_rows)  # the run before it is recorded
+        _Replay(each, pool := Allocator()).forward(graph_rows)
+        pools += pool.reserved
     _hidden = step.forward(tokens)
     step.score(min(SCORED_AT_ONCE, tokens))
-    step.sample(requests)
-    return step.allocator.reserved + graph.allocator.reserved
+    step.sample(sampled)
+    if draft:
+        _Replay(draft, step.allocator).forward(tokens)
+    return step.allocator.reserved + pools
