@@ -22,6 +22,8 @@ class PagedBatch:
     page_size: int
     singles: int
     chunk_starts: torch.Tensor  # int32 [chunks + 1], ending in the number of tokens
+    # It has only singles, and all earlier keys of their contexts were written before the step. Padding may share a row.
+    distinct_rows: bool = False
 
     @cached_property
     def slots(self) -> torch.Tensor:

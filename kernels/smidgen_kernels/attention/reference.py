@@ -4,7 +4,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from smidgen_kernels.norm.reference import Norm
 from smidgen_kernels.paging import PagedBatch, read
+from smidgen_kernels.rope.reference import rope_and_store
 
 QUERIES_AT_ONCE = 256  # bounds the mask and the scores over a long context
 
@@ -66,3 +68,17 @@ def attention(
         out[token] = attend_run(queries, cache, cache_scales, batch, scoring, token, token + 1)[0]
     attend_chunks(queries, cache, cache_scales, batch, scoring, out)
     return out
+
+
+def rope_and_attend(
+    qkv: torch.Tensor,
+    qk_norm: Norm | None,
+    cache: torch.Tensor,
+    cache_scales: torch.Tensor | None,
+    batch: PagedBatch,
+    rotation: torch.Tensor,
+    rotation_rows: torch.Tensor,
+    scoring: Scoring,
+) -> torch.Tensor:
+    queries = rope_and_store(qkv, qk_norm, cache, cache_scales, batch, rotation, rotation_rows)
+    return attention(queries, cache, cache_scales, batch, scoring)

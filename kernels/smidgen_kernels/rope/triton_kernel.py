@@ -12,7 +12,7 @@ HEADS_PER_PROGRAM = 16
 @triton.jit
 def as_stored(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """As `paging.as_stored`. The conversion saturates, and keeps a NaN."""
-    return (x * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale) + x * 0.0).to(tl.float8e4nv)
+    return (x * tl.div_rn(1.0, scale) + x * 0.0).to(tl.float8e4nv)
 
 
 @triton.jit(do_not_specialize=["heads", "kv_heads", "table_width"])
