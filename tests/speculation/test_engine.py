@@ -1,11 +1,13 @@
 """Speculation through the Engine, on real workers."""
 
+import asyncio
 import json
+import re
 import shutil
 
 import pytest
 
-from smidgen import CheckpointError, ConfigError, Engine, ModelConfig
+from smidgen import CheckpointError, ConfigError, Delta, Engine, ModelConfig, Request, SamplingParams
 from smidgen.engine.download import draft_config
 from support.core import Core
 from support.dense_adapters import assert_greedy
@@ -44,6 +46,22 @@ def test_a_stop_may_fall_anywhere_in_a_step(engine):
             assert (answer.token_ids, answer.finish_reason) == (whole.token_ids[: at + 1], "stop")
             assert answer.logprobs == pytest.approx(whole.logprobs[: at + 1], abs=1e-4)
             assert answer.text == whole.text[: whole.text.index(chr(token))]
+
+
+def test_a_grammar_gets_its_own_masks_beside_a_request_with_drafts(served, engine):
+    async def both():
+        digits = {"structured_outputs": {"regex": "[0-9]{40}"}, "max_tokens": 50}
+        streams = [
+            engine.stream(Request(prompt_ids=PROMPT, sampling=SamplingParams(**each))) for each in (digits, GREEDY)
+        ]
+        firsts = [await anext(stream) for stream in streams]  # so that their steps overlap
+        return [
+            Delta.join([first] + [delta async for delta in rest]) for first, rest in zip(firsts, streams, strict=True)
+        ]
+
+    structured, free = asyncio.run(both())
+    assert re.fullmatch("[0-9]{40}", structured.text)
+    assert_greedy(served.model, free.token_ids, free.logprobs, PROMPT)
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(served, tmp_path):
