@@ -35,8 +35,7 @@ def write_random_adapter(folder: Path, shape: Shape, rank: int, seed: int) -> No
 
 
 def _rates(engine: Engine, batches: list[int], runs: int, adapters: list[str]) -> dict[int, float]:
-    if engine.info.fallbacks:
-        raise EngineError(f"a kernel fell back, so the figures would not be Smidgen's: {engine.info.fallbacks[0]}")
+    workloads.check_kernels(engine.info)
     rates = {}
     for batch in batches:
         workloads.check_answers(engine, batch, adapters)

@@ -1,32 +1,32 @@
 """One block's four linear layers on our kernel, on Humming's and on torch's, in one run."""
 
+import json
 import logging
-import random
-from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from importlib.util import find_spec
-from statistics import median
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from smidgen.bench.graph_timing import COPIES, gpu_for, microseconds_in_turns, record
 from smidgen.bench.shapes import Scheme, Shape
 from smidgen.errors import ConfigError, EngineError
 from smidgen.ops import LayerShape, Ops, Target
 from smidgen.ops.fp8 import Fp8Kernels
+from smidgen.ops.fp8_over_4_bits import ExactOrFp8
 from smidgen.step import PAGE_SIZE
 from smidgen.weights import FloatWeight, IntWeight, pack_codes
 
 log = logging.getLogger(__name__)
 
 ROWS = (1, 16, 64, 256, 2048)
-BLOCKS = 6  # each with its own memory, so that no weight stays in L2
-TURNS = 41
 GROUP_SIZE = 128
 ERROR_LIMIT = 1e-2
 FP8_ERROR_LIMIT = 4e-2  # rounding the inputs to FP8 gives 2.7e-2
+TRADED_ERROR_LIMIT = 2**0.5 * FP8_ERROR_LIMIT  # 4-bit weights are rounded to FP8 as well
 Quantized = IntWeight | FloatWeight
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
@@ -44,16 +44,21 @@ def _random_fp8_weight(outputs: int, inputs: int) -> FloatWeight:
     return FloatWeight.to_fp8(0.02 * torch.randn(outputs, inputs, device="cuda"))
 
 
-def _humming(weight: Quantized) -> Layer:
+def _humming(weight: Quantized, rounds_inputs: bool) -> Layer:
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
-    settings: dict[str, Any] = {"weight_config": {"dtype": f"int{weight.bits}", "group_size": GROUP_SIZE}}
-    if isinstance(weight, FloatWeight):
-        settings = {"weight_config": {"dtype": "float8e4m3"}, "input_config": {"dtype": "float8e4m3"}}
+    fp8, integers = {"dtype": "float8e4m3"}, {"dtype": f"int{weight.bits}", "group_size": GROUP_SIZE}
+    settings: dict[str, Any] = {"weight_config": fp8 if isinstance(weight, FloatWeight) else integers}
+    if rounds_inputs:
+        settings["input_config"] = fp8
     layer = HummingLayer(*weight.shape, torch_dtype=torch.bfloat16, **settings).cuda()
     layer.load_from_unquantized(weight.dequantize())
     layer.transform()
-    return partial(layer, use_pdl=True) if isinstance(weight, FloatWeight) else layer
+    # Its own choice of kernel for each range of rows. It would otherwise compile those of every range.
+    choices = get_heuristics_config(layer.humming_config)
+    used = [(low, high, kernel) for low, high, kernel in choices if any(low < rows <= high for rows in ROWS)]
+    return partial(layer, tuning_config=json.dumps(used), use_pdl=rounds_inputs or None)
 
 
 _rounded_once = cache(FloatWeight.to_fp8)  # for all layers, since only the first block runs before a graph is recorded
@@ -84,67 +89,68 @@ def _scaled_mm(weight: Quantized, fast_sums: bool) -> Layer:
     return multiply
 
 
-def _graph(layers: list[Layer], inputs: list[torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, list[torch.Tensor]]:
-    """The graph, and where its last block writes."""
-    for layer, x in zip(layers, inputs, strict=False):
-        layer(x)  # compiles
-    graph, outputs = torch.cuda.CUDAGraph(), deque[torch.Tensor](maxlen=len(inputs))
-    with torch.cuda.graph(graph):
-        outputs.extend(layer(x) for layer, x in zip(layers, inputs * BLOCKS, strict=True))
-    return graph, list(outputs)
+def _prepare(
+    kernels: dict[str, Callable[[Quantized], Layer]], weights: list[Quantized], target: Target
+) -> dict[str, list[Layer]]:
+    """Humming compiles in other processes, so its four layers are begun at once, beside our own compiling."""
+
+    def compile_humming(weight: Quantized) -> None:
+        kernels["humming"](weight)(target.random(1, weight.shape[1]))
+
+    def copies(name: str) -> list[Layer]:
+        return [kernels[name](weight) for weight in weights * COPIES]
+
+    with ThreadPoolExecutor(len(weights)) as pool:
+        compiled = pool.map(compile_humming, weights if "humming" in kernels else [])
+        ours = copies("smidgen")
+        list(compiled)
+    return {name: ours if name == "smidgen" else copies(name) for name in kernels}
 
 
-def _microseconds(graph: torch.cuda.CUDAGraph) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    graph.replay()  # the timed replay then queues behind this one, and waits for no launch
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) * 1e3 / BLOCKS
-
-
-def time_block(shape: Shape, scheme: Scheme) -> dict[str, dict[int, float]]:
+def time_block(shape: Shape, scheme: Scheme, fp8_activations: bool = False) -> dict[str, dict[int, float]]:
     """Microseconds, by kernel and rows."""
-    if not torch.cuda.is_available():
-        raise ConfigError("--kernels needs a GPU, and torch finds none")
-    head_size = shape.hidden // shape.heads
-    target = Target(torch.device("cuda", torch.cuda.current_device()), torch.bfloat16, max(ROWS))
+    head_size, is_fp8 = shape.hidden // shape.heads, scheme.format == "fp8"
+    target = Target(gpu_for("--kernels"), torch.bfloat16, max(ROWS), fp8_activations=fp8_activations)
     ops = Ops(target, LayerShape(shape.hidden, shape.heads, shape.kv_heads, head_size, PAGE_SIZE), shape.vocab_size)
     qkv = shape.hidden + 2 * shape.kv_heads * head_size
     sizes = [(qkv, shape.hidden), (shape.hidden,) * 2, (2 * shape.mlp, shape.hidden), (shape.hidden, shape.mlp)]
-    is_fp8 = scheme.format == "fp8"
     weights = [_random_fp8_weight(*size) if is_fp8 else _random_weight(*size, scheme.bits) for size in sizes]
 
-    kernels: dict[str, Callable[[Quantized], Layer]] = {
-        "smidgen": lambda weight: ops.matmuls.linear(weight.sorted_by_group()[0])
-    }
+    def ours(weight: Quantized, is_traded: bool) -> Layer:
+        matmul = ops.matmuls.linear(weight.sorted_by_group()[0], is_traded=is_traded)
+        if is_traded and not isinstance(matmul, ExactOrFp8):
+            raise ConfigError(f"--fp8-activations has no kernel on this GPU. {' '.join(ops.fallbacks)}".strip())
+        return matmul
+
+    kernels: dict[str, Callable[[Quantized], Layer]] = {"smidgen": partial(ours, is_traded=fp8_activations)}
     if find_spec("humming"):
-        kernels["humming"] = _humming
+        kernels["humming"] = partial(_humming, rounds_inputs=is_fp8 or fp8_activations)
     else:
         log.warning("Humming is left out: the package humming-kernels is not installed.")
+    if fp8_activations:
+        kernels["smidgen_exact"] = partial(ours, is_traded=False)
     if is_fp8:
         kernels["smidgen_matmul_alone"] = partial(_matmul_alone, ops, rounded={})
         kernels["scaled_mm"] = partial(_scaled_mm, fast_sums=False)
         kernels["scaled_mm_fast_accum"] = partial(_scaled_mm, fast_sums=True)
     kernels["cublas_bfloat16"] = lambda weight: partial(F.linear, weight=weight.dequantize().bfloat16())
-    layers = {name: [prepare(weight) for weight in weights * BLOCKS] for name, prepare in kernels.items()}
+    limits = dict.fromkeys(kernels, FP8_ERROR_LIMIT if is_fp8 else ERROR_LIMIT)
+    if fp8_activations:
+        limits |= {"smidgen": TRADED_ERROR_LIMIT, "humming": TRADED_ERROR_LIMIT}
+    layers = _prepare(kernels, weights, target)
     if ops.fallbacks:
         raise EngineError(f"a kernel fell back: {ops.fallbacks[0]}")
 
     results: dict[str, dict[int, float]] = {name: {} for name in kernels}
     for rows in ROWS:
         inputs = [target.random(rows, weight.shape[1]) for weight in weights]
-        graphs = {name: _graph(layers[name], inputs) for name in kernels}
-        # Kernels take turns, in changing order: at the card's power limit, each is slowed by the one before it.
-        orders = [random.Random(turn).sample(list(graphs), len(graphs)) for turn in range(TURNS)]
-        turns = [{name: _microseconds(graphs[name][0]) for name in order} for order in orders]
-        for name, (_, outputs) in graphs.items():
-            results[name][rows] = median(turn[name] for turn in turns)
-            for weight, x, y in zip(weights, inputs, outputs, strict=True):
-                expected = x.float() @ weight.dequantize().T
-                if not (error := (y - expected).norm() / expected.norm()) < (
-                    FP8_ERROR_LIMIT if is_fp8 else ERROR_LIMIT
-                ):
+        recordings = {name: record(list(map(partial, each, inputs * COPIES))) for name, each in layers.items()}
+        times = microseconds_in_turns(recordings)
+        products = [x.float() @ weight.dequantize().T for weight, x in zip(weights, inputs, strict=True)]
+        for name, recording in recordings.items():
+            results[name][rows] = times[name]
+            for weight, expected, y in zip(weights, products, recording.outputs, strict=True):
+                if not (error := (y - expected).norm() / expected.norm()) < limits[name]:
                     raise EngineError(f"{name} is wrong by {error:.3f} on {rows} rows of {list(weight.shape)}")
+        log.info("%d rows: %s", rows, ", ".join(f"{name} {time:.1f} µs" for name, time in times.items()))
     return results

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from smidgen.bench.workloads import DECODE_TOKENS, PROMPT_TOKENS, TEMPERATURE, TOP_P, check_gap
+from smidgen.bench.workloads import DECODE_TOKENS, PROMPT_TOKENS, TEMPERATURE, TOP_P, check_gap, check_kernels
 from smidgen.config import ModelConfig
 from smidgen.errors import EngineError
 from smidgen.group import Group
@@ -43,8 +43,7 @@ def _answer(loop: Loop, prompt: list[int], tokens: int, **settings: Any) -> list
 
 def time_first_rank(config: ModelConfig, folder: Path, size: int, runs: int) -> dict[str, float]:
     loop = Loop(Load(config, folder), lambda progress: None, _FirstOfSeveral(choose_device(config), size))
-    if loop.ready.fallbacks:
-        raise EngineError(f"a kernel fell back: {loop.ready.fallbacks[0]}")
+    check_kernels(loop.ready)
     checked, *prompts = (random.choices(range(loop.ready.vocab_size), k=PROMPT_TOKENS) for _ in range(1 + runs))
 
     decoded = [outputs for _, outputs in _answer(loop, checked, 16, logprobs=0)]

@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field
 from pydantic_core import from_json
 
 from smidgen.bench.server_process import MODEL_NAME, ready_server
-from smidgen.bench.workloads import PROMPT_TOKENS, TEMPERATURE, TOP_P, check_answers
+from smidgen.bench.workloads import PROMPT_TOKENS, TEMPERATURE, TOP_P, check_answers, check_kernels
 from smidgen.channels import LOOPBACK
 from smidgen.config import ModelConfig
 from smidgen.engine import Engine
@@ -54,8 +54,7 @@ Client = Callable[[list[int], dict[str, Any]], Awaitable[Callable[[], _Answer]]]
 
 def measure_streams(config: ModelConfig, count: int, runs: int) -> dict[str, Any]:
     with Engine(config) as engine:
-        if engine.info.fallbacks:
-            raise EngineError(f"a kernel fell back, so the figures would not be Smidgen's: {engine.info.fallbacks[0]}")
+        check_kernels(engine.info)
         check_answers(engine, count)
         common: dict[str, Any] = {"max_tokens": STREAM_TOKENS, "temperature": TEMPERATURE, "top_p": TOP_P}
         common["logit_bias"] = {engine.tokenizer.encode('"')[-1]: _QUOTE_BIAS}

@@ -32,7 +32,12 @@ class _Timeline:
 
 
 def _requests(
-    engine: Engine, count: int, tokens: int, adapters: Sequence[str] = (), logprobs: int | None = None
+    engine: Engine,
+    count: int,
+    tokens: int,
+    adapters: Sequence[str] = (),
+    logprobs: int | None = None,
+    prompt_tokens: int = PROMPT_TOKENS,
 ) -> list[Request]:
     """They take the adapters in turn."""
     sampling = SamplingParams(
@@ -40,7 +45,7 @@ def _requests(
     )
     vocabulary = range(engine.info.vocab_size)
     return [
-        Request(prompt_ids=random.choices(vocabulary, k=PROMPT_TOKENS), sampling=each)
+        Request(prompt_ids=random.choices(vocabulary, k=prompt_tokens), sampling=each)
         for each in islice(cycle([sampling.replace(lora_name=name) for name in adapters] or [sampling]), count)
     ]
 
@@ -66,20 +71,27 @@ def _run(engine: Engine, requests: list[Request]) -> list[_Timeline]:
     return timelines
 
 
+def check_kernels(model: Ready) -> None:
+    if model.fallbacks:
+        raise EngineError(f"a kernel fell back, so the figures would not be Smidgen's: {model.fallbacks[0]}")
+
+
 def check_gap(gap: float, model: Ready, batch: int) -> None:
     if not gap < (STEPPED_LOGPROB_LIMIT if STEPPED_OPERATIONS & model.kernels.keys() else LOGPROB_LIMIT):
         raise EngineError(f"at batch {batch}, decoding and scoring disagree by {gap:.2f} in log-probability")
 
 
-def check_answers(engine: Engine, batch: int, adapters: Sequence[str] = ()) -> float:
+def check_answers(
+    engine: Engine, batch: int, adapters: Sequence[str] = (), prompt_tokens: int = PROMPT_TOKENS
+) -> float:
     """Tokens that were decoded in a batch must be as likely when their text is scored alone, in one pass."""
-    requests = _requests(engine, batch, 16, adapters, logprobs=0)
+    requests = _requests(engine, batch, 16, adapters, logprobs=0, prompt_tokens=prompt_tokens)
     timelines, gaps = _run(engine, requests), []
     for index in {0, batch // 2, batch - 1}:
         answer = Delta.join(timelines[index].parts)
         text = [*(requests[index].prompt_ids or []), *answer.token_ids]
         scored = engine.generate(text, max_tokens=1, prompt_logprobs=0, lora_name=requests[index].sampling.lora_name)
-        scores = scored.prompt_logprobs[PROMPT_TOKENS - 1 :]
+        scores = scored.prompt_logprobs[prompt_tokens - 1 :]
         gaps.append(mean(abs(decoded - score) for decoded, score in zip(answer.logprobs, scores, strict=True)))
         check_gap(gaps[-1], engine.info, batch)
     return max(gaps)
@@ -93,14 +105,28 @@ def _latencies(timelines: list[_Timeline]) -> dict[str, float]:
     }
 
 
-def decode(engine: Engine, batch: int, adapters: Sequence[str] = ()) -> dict[str, float]:
+def decode(
+    engine: Engine, batch: int, adapters: Sequence[str] = (), prompt_tokens: int = PROMPT_TOKENS
+) -> dict[str, float]:
     """The rate from when every request has its first token."""
-    timelines = _run(engine, _requests(engine, batch, DECODE_TOKENS, adapters))
+    timelines = _run(engine, _requests(engine, batch, DECODE_TOKENS, adapters, prompt_tokens=prompt_tokens))
     start, end = (max(line.arrivals[index][0] for line in timelines) for index in (0, -1))
     rate = sum(tokens for line in timelines for when, tokens in line.arrivals if when > start) / (end - start)
-    context_bytes = batch * (PROMPT_TOKENS + DECODE_TOKENS / 2) * engine.info.kv_bytes_per_token
+    context_bytes = batch * (prompt_tokens + DECODE_TOKENS / 2) * engine.info.kv_bytes_per_token
     bytes_per_second = (engine.info.step_weight_bytes + context_bytes) * rate / batch
     return {"tokens_per_second": rate, **_latencies(timelines), "bytes_per_second": bytes_per_second}
+
+
+def verify(engine: Engine) -> dict[str, float]:
+    """The time of a step at batch 1, on an engine that always drafts. An accepted draft is a token without a step."""
+    before = engine.stats()
+    seconds = (DECODE_TOKENS - 1) / decode(engine, 1)["tokens_per_second"]
+    after = engine.stats()
+    steps = DECODE_TOKENS - 1 - (after.accepted_tokens - before.accepted_tokens)
+    drafts = (after.drafted_tokens - before.drafted_tokens) / steps
+    if drafts < 0.9 * engine.config.speculate:  # an answer's first and last steps have fewer
+        raise EngineError(f"a step verified {drafts:.1f} drafts on average, not {engine.config.speculate}")
+    return {"step_ms": 1e3 * seconds / steps, "drafts_per_step": drafts}
 
 
 def first_token_ms(engine: Engine, adapters: Sequence[str]) -> float:

@@ -10,10 +10,11 @@ from typing import Any
 
 from rich.console import Console
 
+from smidgen.bench.plot import check_plot, write_plot
 from smidgen.bench.shapes import FORMAT_NAMES, SHAPES, Scheme
 from smidgen.commands import bench_tables as tables
 from smidgen.commands.flags import add_config_flags, config_overrides
-from smidgen.config import ModelConfig
+from smidgen.config import MAX_DRAFTS, ModelConfig
 from smidgen.engine.download import model_folder
 from smidgen.errors import ConfigError
 
@@ -21,7 +22,9 @@ log = logging.getLogger(__name__)
 
 BATCHES, RUNS = [1, 32], 3
 FLAGS_OF_FORMAT = {"gptq": Scheme._fields, "awq": ("group_size",), "w4a16": ("group_size",)}
-KERNEL_SCHEMES = [*({"format": "gptq"} | bits for bits in ({}, {"bits": 4}, {"bits": 8})), {"format": "fp8"}]
+FOUR_BIT_SCHEMES = [{"format": "gptq"}, {"format": "gptq", "bits": 4}]
+KERNEL_SCHEMES = [*FOUR_BIT_SCHEMES, {"format": "gptq", "bits": 8}, {"format": "fp8"}]
+EXTRA_WORKLOADS = ("offline", "long_context", "verify_drafts", "server_start", "transformers", "plot")
 
 
 def positive_int(text: str) -> int:
@@ -37,10 +40,16 @@ def add_parser(subparsers: Any) -> None:
     source.add_argument("--shape", choices=SHAPES, help="random weights in the shape of this Llama or Mixtral")
     parser.add_argument("--batch", type=positive_int, nargs="*", default=BATCHES, help="batch sizes (default: 1 32)")
     parser.add_argument("--offline", type=positive_int, default=0, metavar="N", help="also send N requests at once")
+    parser.add_argument("--long-context", type=positive_int, default=0, metavar="N", help="also batch 1 after N tokens")
+    parser.add_argument("--verify-drafts", type=positive_int, default=0, metavar="N", help="also a step with N drafts")
+    parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="sweep the batch size, and draw rate and latency")
     parser.add_argument("--runs", type=positive_int, default=RUNS, help="report the median of this many (default: 3)")
     parser.add_argument("--server-start", action="store_true", help="time `smidgen serve`, cold and warm")
     parser.add_argument("--transformers", action="store_true", help="time transformers at batch 1 too")
     parser.add_argument("--kernels", action="store_true", help="time only a block's matmuls, beside their peers")
+    parser.add_argument("--attention", action="store_true", help="time only attention, beside cuDNN's")
+    parser.add_argument("--chat-tasks", action="store_true", help="time only chat tasks, with --speculate and without")
+    parser.add_argument("--trades", action="store_true", help="measure only what each trade costs in quality")
     parser.add_argument("--first-rank-of", type=positive_int, metavar="N", help="time only one rank's share at batch 1")
     parser.add_argument("--streams", type=positive_int, metavar="N", help="time only N streams, through each protocol")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
@@ -58,12 +67,21 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     scheme = {key: value for key in Scheme._fields if (value := getattr(args, key)) is not None}
     _refuse_unused_flags(args, scheme)
+    if args.plot:
+        check_plot(args.plot)
     report, show = _measure(args, Scheme(**scheme))
     if args.json:
         print(json.dumps(report, indent=2))
     else:
         show(Console(highlight=False, markup=False), report)
+    if args.plot:
+        write_plot(args.plot, _title(args, report["model"]), report["decode"])
     return 0
+
+
+def _title(args: argparse.Namespace, model: dict[str, Any]) -> str:
+    name = f"Random weights in the {args.shape} shape" if args.shape else Path(args.model).resolve().name
+    return f"{name}, quantization {model['quantization']}, on {model['device']}"
 
 
 def _refuse_unused_flags(args: argparse.Namespace, scheme: dict[str, Any]) -> None:
@@ -71,42 +89,86 @@ def _refuse_unused_flags(args: argparse.Namespace, scheme: dict[str, Any]) -> No
         raise ConfigError("--kernels, --format, --bits, --group-size, --act-order and --zero-points go with --shape")
     if unused := sorted(scheme.keys() - {"format", *FLAGS_OF_FORMAT.get(args.format or "gptq", ())}):
         raise ConfigError(f"--{unused[0].replace('_', '-')} does not go with --format {args.format}")
-    extras = args.offline or args.server_start or args.transformers
-    workloads = args.batch != BATCHES or extras
+    extras = any(getattr(args, name) for name in EXTRA_WORKLOADS)
+    workloads, settings = args.batch != BATCHES or extras, config_overrides(args)
+    others = workloads or args.streams or args.first_rank_of or args.lora_rank
+    if args.attention and (args.model or others or args.chat_tasks or args.trades or args.runs != RUNS):
+        raise ConfigError("--attention goes with --shape, and with no workload but --kernels")
+    if args.attention and not args.kernels and (scheme or settings):
+        raise ConfigError("--attention takes no format and no model settings")
+    if args.chat_tasks and (args.shape or others or args.trades):
+        raise ConfigError("--chat-tasks goes with a real chat model, not --shape, and with no other workload")
+    if args.trades and (args.shape or others or args.runs != RUNS):
+        raise ConfigError("--trades goes with a real model, not --shape, and with no other workload")
+    if args.verify_drafts > MAX_DRAFTS:
+        raise ConfigError(f"--verify-drafts must be at most {MAX_DRAFTS}, not {args.verify_drafts}")
+    if args.verify_drafts and settings.keys() & {"speculate", "draft_model"}:
+        raise ConfigError("--verify-drafts compares with plain steps, so it goes with no --speculate or --draft-model")
     if args.lora_rank and (args.model or args.kernels or args.first_rank_of or extras or args.adapters):
         raise ConfigError("--lora-rank goes with --shape, and with no workload but --batch")
     if args.streams and (workloads or args.kernels or args.first_rank_of or args.lora_rank):
         raise ConfigError("--streams goes with no other workload")
     if args.first_rank_of and (workloads or args.kernels or args.tensor_parallel):
         raise ConfigError("--first-rank-of goes with no other workload, and not with --tensor-parallel")
-    if args.kernels and (
-        {"format": "gptq"} | scheme not in KERNEL_SCHEMES or config_overrides(args) or workloads or args.runs != RUNS
-    ):
-        raise ConfigError("--kernels takes only --shape, --json, and one of --bits 4, --bits 8 and --format fp8")
+    if args.kernels:
+        is_traded, kernel_scheme = _fp8_activations(args), {"format": "gptq"} | scheme
+        fits = kernel_scheme in (FOUR_BIT_SCHEMES if is_traded else KERNEL_SCHEMES)
+        if not fits or settings.keys() - {"fp8_activations"} or workloads or args.runs != RUNS:
+            raise ConfigError(
+                "--kernels takes only --shape, --json, --attention, "
+                "and one of --bits 4, --bits 8, --format fp8 and --fp8-activations"
+            )
+
+
+def _fp8_activations(args: argparse.Namespace) -> bool:
+    return ModelConfig(model="any", **config_overrides(args)).fp8_activations
+
+
+def _time_kernels(args: argparse.Namespace, scheme: Scheme) -> dict[str, Any]:
+    from smidgen.bench.attention import time_attention
+    from smidgen.bench.matmuls import time_block
+
+    report: dict[str, Any] = {"attention": time_attention(SHAPES[args.shape])} if args.attention else {}
+    if args.kernels:
+        report["microseconds_per_block"] = time_block(SHAPES[args.shape], scheme, _fp8_activations(args))
+    return report
 
 
 def _measure(args: argparse.Namespace, scheme: Scheme) -> tuple[dict[str, Any], Callable[..., None]]:
-    """The report, and what prints it. The imports are late, so that `smidgen serve` does not wait for torch."""
-    from smidgen.bench.adapters import measure_adapters
-    from smidgen.bench.matmuls import time_block
-    from smidgen.bench.random_checkpoint import write_random_checkpoint
-    from smidgen.bench.rank_share import time_first_rank
-    from smidgen.bench.report import measure
-    from smidgen.bench.streams import measure_streams
-
-    if args.kernels:
-        return {"microseconds_per_block": time_block(SHAPES[args.shape], scheme)}, tables.print_kernels
+    """The report, and what prints it. The imports are late, so that no command waits for another's libraries."""
+    if args.kernels or args.attention:
+        return _time_kernels(args, scheme), tables.print_kernels
     with tempfile.TemporaryDirectory(prefix="smidgen-bench-") as folder:
         config = ModelConfig(model=args.model or folder, **config_overrides(args))
         if args.shape:
+            from smidgen.bench.random_checkpoint import write_random_checkpoint
+
             log.info("Writing random weights to %s", folder)
             write_random_checkpoint(Path(folder), SHAPES[args.shape], scheme)
         if args.lora_rank:
+            from smidgen.bench.adapters import measure_adapters
+
             report = measure_adapters(config, Path(folder), SHAPES[args.shape], args.lora_rank, args.batch, args.runs)
             return report, tables.print_adapters
         if args.streams:
+            from smidgen.bench.streams import measure_streams
+
             return measure_streams(config, args.streams, args.runs), tables.print_streams
         if args.first_rank_of:
+            from smidgen.bench.rank_share import time_first_rank
+
             return time_first_rank(config, model_folder(config), args.first_rank_of, args.runs), tables.print_first_rank
-        report = measure(config, args.batch, args.offline, args.runs, args.server_start, args.transformers)
-        return report, tables.print_model
+        if args.chat_tasks:
+            from smidgen.bench.speculation import measure_chat_tasks
+
+            return measure_chat_tasks(config, args.runs), tables.print_chat_tasks
+        if args.trades:
+            from smidgen.bench.trades import measure_trades
+
+            return measure_trades(config, model_folder(config)), tables.print_trades
+        from smidgen.bench.report import Wanted, measure
+
+        extras = {name: getattr(args, name) for name in EXTRA_WORKLOADS}
+        return measure(
+            config, Wanted(args.batch, args.runs, sweep=bool(extras.pop("plot")), **extras)
+        ), tables.print_model

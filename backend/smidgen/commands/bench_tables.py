@@ -7,7 +7,17 @@ from rich.table import Table
 
 
 def print_kernels(console: Console, report: dict[str, Any]) -> None:
-    times = report["microseconds_per_block"]
+    if "microseconds_per_block" in report:
+        _print_matmuls(console, report["microseconds_per_block"])
+    if "attention" in report:
+        table = Table("", "tokens", "smidgen", "cudnn", "of cudnn", title="One layer's attention")
+        for case, row in report["attention"].items():
+            rates = (f"{row[name]:.3g} {row['unit']}" for name in ("smidgen", "cudnn"))
+            table.add_row(case, row["tokens"], *rates, f"{row['smidgen'] / row['cudnn']:.1%}")
+        console.print(table)
+
+
+def _print_matmuls(console: Console, times: dict[str, dict[int, float]]) -> None:
     table = Table("rows", *map(str, times["smidgen"]), title="One block's four matmuls, µs")
     for name, by_rows in times.items():
         table.add_row(name, *(f"{time:.1f}" for time in by_rows.values()))
@@ -39,6 +49,29 @@ def print_streams(console: Console, report: dict[str, Any]) -> None:
     console.print(table)
 
 
+def print_chat_tasks(console: Console, report: dict[str, Any]) -> None:
+    table = Table(
+        "", "tokens/s without", "with", "times as fast", "over the runs", "drafts accepted", "answers changed"
+    )
+    for kind, row in report.items():
+        rates = (f"{row[name]:,.1f}" for name in ("plain_tokens_per_second", "tokens_per_second"))
+        spread = f"{min(row['speed_ratios']):.3f} to {max(row['speed_ratios']):.3f}"
+        accepted = f"{row['accepted_tokens']:,} of {row['drafted_tokens']:,}"
+        table.add_row(kind, *rates, f"{row['speed_ratio']:.3f}", spread, accepted, str(row["changed_answers"]))
+    console.print(table)
+
+
+def print_trades(console: Console, report: dict[str, Any]) -> None:
+    title = f"Over {max((row['tokens'] for row in report.values()), default=0):,} tokens"
+    table = Table("trade", "baseline", "perplexity without", "with", "KL divergence", "same top token", title=title)
+    for trade, row in report.items():
+        perplexities = (f"{row[name]:.3f}" for name in ("original_perplexity", "perplexity"))
+        table.add_row(
+            trade, row["baseline"], *perplexities, f"{row['kl_divergence']:.5f}", f"{row['top_token_agreement']:.1%}"
+        )
+    console.print(table)
+
+
 def print_first_rank(console: Console, report: dict[str, Any]) -> None:
     console.print(
         f"{report['token_ms']:.2f} ms a token, without the collectives. "
@@ -56,14 +89,22 @@ def print_model(console: Console, report: dict[str, Any]) -> None:
     )
     names = {"engine_seconds": "engine", "cold_seconds": "server, cold", "warm_seconds": "server, warm"}
     console.print("Start-up: " + "; ".join(f"{names[key]} {time:.1f} s" for key, time in report["startup"].items()))
-    table = Table("", "tokens/s", "first token, ms", "between tokens, ms", "of bandwidth")
+    table = Table("", "tokens/s", "memory limit", "first token, ms", "between tokens, ms", "of bandwidth")
     rows = {f"batch {batch}": figures for batch, figures in report["decode"].items()}
+    if long := report.get("long_context"):
+        rows[f"context {long['prompt_tokens']:,}"] = long
     if offline := report.get("offline"):
         rows[f"offline, {offline['requests']}"] = offline
     for name, figures in rows.items():
         share = f"{figures['bandwidth_share']:.0%}" if "bandwidth_share" in figures else ""
+        limit = f"{figures['limit_tokens_per_second']:,.1f}" if share else ""
         latencies = f"{figures['first_token_ms']:,.1f}", f"{figures['inter_token_ms']:.2f}"
-        table.add_row(name, f"{figures['tokens_per_second']:,.1f}", *latencies, share)
+        table.add_row(name, f"{figures['tokens_per_second']:,.1f}", limit, *latencies, share)
     for dtype, rate in report.get("transformers_tokens_per_second", {}).items():
         table.add_row(f"transformers, {dtype}", f"{rate:,.1f}")
     console.print(table)
+    if step := report.get("verifying"):
+        console.print(
+            f"A step that verifies {step['drafts']} drafts takes {step['step_ms']:.2f} ms, and a plain one "
+            f"{step['plain_step_ms']:.2f} ms: it costs {step['cost']:.3f} plain steps."
+        )
