@@ -42,10 +42,8 @@ class NarrowVariant:
 def trade_variants(gpu):
     """Unless all are asked for, the packings take turns with the gates and the tiles."""
     packings = [name for name, (bits, *_) in PACKINGS.items() if bits == 4] if gpu.capability >= 89 else []
-    shapes = zip(packings if EXHAUSTIVE else packings[::5], cycle((None, "silu")))
-    variants = [NarrowVariant(*each) for each in shapes]
-    if gpu.is_hopper:
-        tiles = list(product((None, "silu"), TILE_TIMES))
-        pairs = product(packings, tiles) if EXHAUSTIVE else zip(packings, cycle(tiles))
-        variants += [NarrowVariant(packing, *tile) for packing, tile in pairs]
-    return variants
+    if not gpu.is_hopper:
+        return [NarrowVariant(*each) for each in zip(packings[:: 1 if EXHAUSTIVE else 2], cycle((None, "silu")))]
+    tiles = list(product((None, "silu"), TILE_TIMES))
+    pairs = product(packings, tiles) if EXHAUSTIVE else zip(packings, cycle(tiles))
+    return [NarrowVariant(packing, *tile) for packing, tile in pairs]

@@ -1,7 +1,7 @@
 """`fp8_activations`: in large steps, a 4-bit layer and its inputs are both rounded to FP8."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -63,10 +63,15 @@ def _cases(target: Target, narrow: NarrowLinear) -> Iterator[tuple[torch.Tensor]
     return ((target.random(rows, inputs),) for rows in counts)
 
 
+_TRITON = triton_kernel(partial(_on_gpu, "triton_kernel"))
 FP8_OVER_4_BITS = Operation(
     "fp8_over_4_bits",
     _reference,
-    (gluon_kernel(partial(_on_gpu, "gluon_kernel")), triton_kernel(partial(_on_gpu, "triton_kernel"))),
+    (
+        gluon_kernel(partial(_on_gpu, "gluon_kernel")),
+        # On Hopper it is slower than the exact kernel, which is therefore what stands behind the first.
+        replace(_TRITON, is_for=lambda target: _TRITON.is_for(target) and not target.gpu.is_hopper),
+    ),
     _cases,
     precision=torch.bfloat16,
 )

@@ -1,9 +1,8 @@
-"""The kernel for any card with FP8 arithmetic. Like the other matmuls, it computes the transposed product."""
+"""The kernel for cards other than Hopper. Like the other matmuls, it computes the transposed product."""
 
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 from smidgen_kernels.fp8_matmul.rounding import round_rows_with
 from smidgen_kernels.fp8_over_4_bits.widening import NarrowMatrix, reciprocal, rescaled
@@ -30,7 +29,6 @@ def _fp8_over_4_bits(
     cubic: tl.tensor,
     SPAN: tl.constexpr,
     CODING: tl.constexpr,
-    CHAINED: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = Y.dtype.element_ty
     row_tiles = tl.cdiv(rows, ROWS)
@@ -38,8 +36,6 @@ def _fp8_over_4_bits(
     m, n = row_tile * ROWS + tl.arange(0, ROWS)[None, :], output_tile * OUTPUTS + tl.arange(0, OUTPUTS)
     codes = CODES + (n // 64 * (16 * inputs) + n % 64 * 16)[:, None] + tl.arange(0, 16)[None, :]
     reciprocals = reciprocal(tl.load(W_SCALES + n))
-    if CHAINED:
-        gdc_wait()
 
     product = tl.zeros((OUTPUTS, ROWS), tl.float32)
     for step in tl.range(inputs // 64, num_stages=4):
@@ -53,8 +49,6 @@ def _fp8_over_4_bits(
         weights = expand(tl.load(codes + step * 1024), groups, 4, SPAN, CODING, tl.float16, True)
         x = tl.load(X + m * inputs + step * 64 + tl.arange(0, 64)[:, None], m < rows, 0.0)
         product = tl.dot(weights.to(tl.float8e4nv), x, product)
-        # As in the packed kernel, using the product makes Triton wait for the dot.
-        product = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [product], tl.float32, True, 1)
     product = product * tl.load(W_SCALES + n[:, None]) * tl.load(X_SCALES + m, m < rows, 0.0)
     finish(product, (Y, m, rows, output_tile * OUTPUTS, width, linear, cubic), None, None, 1)
 
@@ -65,6 +59,6 @@ def fp8_over_4_bits(x: torch.Tensor, matrix: NarrowMatrix, gpu: Gpu) -> torch.Te
     tiles = ceil_div(len(x), ROWS.value) * ceil_div(width * (2 if matrix.gate else 1), OUTPUTS.value)
     _fp8_over_4_bits[(tiles,)](
         rounded.codes, packed.codes, packed.groups, rounded.scales, matrix.scales, y, *rounded.codes.shape, width,
-        len(matrix.scales), *GATES[matrix.gate], packed.span, matrix.coding, num_warps=8, **gpu.chaining,
+        len(matrix.scales), *GATES[matrix.gate], packed.span, matrix.coding,
     )  # fmt: skip
     return y if width == matrix.outputs else y[:, : matrix.outputs].contiguous()
