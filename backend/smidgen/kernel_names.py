@@ -3,8 +3,9 @@
 KINDS = ("gluon", "triton", "numba")
 _ON_A_GPU, _ANYWHERE = ("triton",), ("triton", "numba")
 OPERATIONS = {  # each with the kinds of kernel that it has
+    "accept": _ON_A_GPU,
     "activation": _ANYWHERE,
-    "attention": _ANYWHERE,
+    "attention": KINDS,
     "dense_matmul": ("numba",),
     "expert_combine": _ON_A_GPU,
     "expert_dispatch": _ON_A_GPU,

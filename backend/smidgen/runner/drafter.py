@@ -1,6 +1,7 @@
 """The draft model, which runs whole on rank 0. It draws with the request's own noise, so it often draws alike."""
 
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -48,22 +49,22 @@ class Drafter:
             step = _singles(rows, [start + ahead for _, start, count in runs for ahead in range(count)], step.tokens)
         self.model.forward(step, is_independent=False)
 
-    def draft(self, step: Step, firsts: list[int], accepted: torch.Tensor) -> Drafted:
-        """`firsts` are the places of the requests' last tokens, and `accepted` is by row, of its last step."""
+    def draft(self, step: Step) -> Drafted:
         assert step.drafts
         counts = [count for count in step.drafts.counts if count]
-        rows, starts = ([column[first] for first in firsts[: len(counts)]] for column in (step.rows, step.starts))
+        firsts = list(accumulate((1 + count for count in counts[:-1]), initial=0))  # the places of their last tokens
+        rows, starts = ([column[first] for first in firsts] for column in (step.rows, step.starts))
         drafts = [(index, ahead) for index, count in enumerate(counts) for ahead in range(1, count + 1)]
         device_rows, previous, last, places, sources = upload(
             self._device,
             rows,
             step.drafts.previous,
-            [step.tokens[first] for first in firsts[: len(counts)]],
+            [step.tokens[first] for first in firsts],
             [firsts[index] + ahead for index, ahead in drafts],
             [rows[index] * _WIDTH + ahead for index, ahead in drafts],
         )
         is_unsettled = previous == LAST_SAMPLED
-        shifts = accepted[device_rows] * is_unsettled
+        shifts = self._rows.accepted[device_rows] * is_unsettled
         previous = torch.where(is_unsettled, self._chains[device_rows, shifts], previous)
         self._chains[device_rows, 0] = last = torch.where(last < 0, self._rows.last_tokens[device_rows], last)
         draws = self._sampler.draws(rows, starts)

@@ -12,8 +12,8 @@ from smidgen.ops.lora import most_tiles, tiles_of
 from smidgen.runner.transfer import staged
 from smidgen.step import Step
 
-# tokens, positions, rows and whether they are independent, to hidden states
-Forward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, bool, Adapting | None], torch.Tensor]
+# tokens, positions, rows and, unless the tokens are independent, shift rows, to hidden states
+Forward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, Adapting | None], torch.Tensor]
 # Changes tokens and positions on the device, where the host does not know them yet.
 Amend = Callable[[torch.Tensor, torch.Tensor], None]
 
@@ -22,6 +22,15 @@ def graph_sizes(max_batch_size: int) -> list[int]:
     """A step is padded to the next of these."""
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_batch_size, 64)]
     return [size for size in sizes if size < max_batch_size] + [max_batch_size]
+
+
+def shift_rows_of(step: Step, tokens: int, padding_row: int) -> list[int]:
+    """For its first tokens, the row whose accepted drafts each one's position lacks. The padding row has none."""
+    assert step.drafts
+    rows: list[int] = []
+    for count, is_unsettled in zip(step.drafts.counts, step.drafts.unsettled, strict=True):
+        rows += [step.rows[len(rows)] if is_unsettled else padding_row] * (1 + count)
+    return rows + [padding_row] * (tokens - len(rows))
 
 
 class DecodeGraphs:
@@ -42,17 +51,18 @@ class DecodeGraphs:
         kinds = sorted(
             ((size, is_independent) for is_independent, each in sizes.items() for size in each), reverse=True
         )
-        self._padding = np.zeros((3, -(-kinds[0][0] // 4) * 4), np.int32)  # each column starts on 16 bytes
-        self._padding[2] = padding_row
+        self._padding = np.zeros((4, -(-kinds[0][0] // 4) * 4), np.int32)  # each column starts on 16 bytes
+        self._padding[2:] = padding_row
         self._inputs = torch.from_numpy(self._padding).to(device)
+        self.tokens = self._inputs[0]  # of the last run
         self._tiles = torch.from_numpy(self._tiles_of([], kinds[0][0])).to(device)
         self._graphs: dict[tuple[int, bool, bool], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         for size, is_independent in kinds:  # the smaller graphs reuse the memory of the largest
             tiles = self._tiles[: len(self._tiles_of([], size))]
             for adapting in (Adapting(slots, tiles), None) if slots else (None,):
-                tokens, positions, rows = self._inputs[:, :size]
-                run = partial(forward, tokens, positions, rows, is_independent, adapting)
+                tokens, positions, rows, shift_rows = self._inputs[:, :size]
+                run = partial(forward, tokens, positions, rows, None if is_independent else shift_rows, adapting)
                 run()  # whatever is set up on first use must not be recorded
                 torch.cuda.synchronize()
                 graph = torch.cuda.CUDAGraph()
@@ -69,7 +79,9 @@ class DecodeGraphs:
         """The hidden states, which last until the next run."""
         count, sizes = len(step.tokens), self._sizes[is_independent]
         inputs, size = self._padding.copy(), sizes[bisect_left(sizes, count)]
-        inputs[:, :count] = step.tokens, step.starts, step.rows
+        inputs[:3, :count] = step.tokens, step.starts, step.rows
+        if step.drafts:
+            inputs[3, :count] = shift_rows_of(step, count, int(self._padding[3, 0]))
         self._inputs.copy_(staged(inputs, self._inputs.device), non_blocking=True)
         if amend:
             amend(self._inputs[0, :count], self._inputs[1, :count])

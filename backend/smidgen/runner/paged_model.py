@@ -7,7 +7,7 @@ from smidgen.model.adapter_slots import Adapting
 from smidgen.model.decoder import Decoder
 from smidgen.ops import PagedBatch
 from smidgen.runner.adapters import Adapters
-from smidgen.runner.graphs import Amend, DecodeGraphs
+from smidgen.runner.graphs import Amend, DecodeGraphs, shift_rows_of
 from smidgen.runner.transfer import upload
 from smidgen.step import LAST_SAMPLED, PAGE_SIZE, SCRATCH_PAGE, Step
 
@@ -15,7 +15,8 @@ from smidgen.step import LAST_SAMPLED, PAGE_SIZE, SCRATCH_PAGE, Step
 class Rows:
     """What a forward pass needs to know of each running request. The last row belongs to a graph's padding."""
 
-    def __init__(self, last_tokens: torch.Tensor, max_context: int, short_context: int | None) -> None:
+    def __init__(self, outcomes: torch.Tensor, max_context: int, short_context: int | None) -> None:
+        last_tokens, self.accepted = outcomes  # as the sampler keeps them
         self.last_tokens, self.short_context = last_tokens, short_context
         self.padding_row = len(last_tokens) - 1
         self.page_table = last_tokens.new_full((len(last_tokens), -(-max_context // PAGE_SIZE)), SCRATCH_PAGE)
@@ -41,6 +42,7 @@ class PagedModel:
         self._no_chunks = torch.zeros(1, dtype=torch.int32, device=self._device)
         self._caches: list[torch.Tensor] = []
         self._graphs: DecodeGraphs | None = None
+        self.tokens = self._no_chunks  # of the last step, as they were amended
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -68,14 +70,19 @@ class PagedModel:
         """Each token's hidden state. Runs are independent if none reads a key that another one writes."""
         singles = step.counts.count(1)
         if self._graphs and singles == len(step.rows) and self._graphs.fits(singles, is_independent):
+            self.tokens = self._graphs.tokens
             return self._graphs.run(step, is_independent, slots, amend)
         firsts = np.cumsum([0, *step.counts])
         host_positions = np.arange(firsts[-1]) + np.repeat(step.starts - firsts[:-1], step.counts)
         tokens, positions, rows, chunk_starts = upload(
             self._device, step.tokens, host_positions, np.repeat(step.rows, step.counts), firsts[singles:]
         )
+        self.tokens = tokens
         if amend:
             amend(tokens, positions)
+        if step.drafts and any(step.drafts.unsettled):
+            [shift_rows] = upload(self._device, shift_rows_of(step, len(tokens), self._rows.padding_row))
+            positions = positions + self._rows.accepted.index_select(0, shift_rows)
         batch = PagedBatch(positions, rows, self._rows.page_table, PAGE_SIZE, singles, chunk_starts)
         return self._run(tokens, batch, self._adapters.for_layers(slots) if self._adapters and slots else None)
 
@@ -84,11 +91,13 @@ class PagedModel:
         tokens: torch.Tensor,
         positions: torch.Tensor,
         rows: torch.Tensor,
-        is_independent: bool,
+        shift_rows: torch.Tensor | None,
         adapting: Adapting | None,
     ) -> torch.Tensor:
+        if shift_rows is not None:
+            positions = positions + self._rows.accepted.index_select(0, shift_rows)
         batch = PagedBatch(
-            positions, rows, self._rows.page_table, PAGE_SIZE, len(tokens), self._no_chunks, is_independent
+            positions, rows, self._rows.page_table, PAGE_SIZE, len(tokens), self._no_chunks, shift_rows is None
         )
         return self._run(tokens, batch, adapting)
 

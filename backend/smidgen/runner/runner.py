@@ -8,13 +8,14 @@ import torch
 
 from smidgen.model.decoder import Decoder
 from smidgen.ops import INVALID_TOKEN
+from smidgen.ops.acceptance import ACCEPT, REJECTED
 from smidgen.runner.adapters import Adapters
 from smidgen.runner.drafter import Drafter
+from smidgen.runner.graphs import Amend, shift_rows_of
 from smidgen.runner.paged_model import PagedModel, Rows
-from smidgen.runner.sampler import Sampler
+from smidgen.runner.sampler import Sampler, Verification
 from smidgen.runner.token_filters import AwaitMasks
 from smidgen.runner.transfer import Download, upload
-from smidgen.runner.verifier import Verifier
 from smidgen.step import PAGE_SIZE, Step, StepCosts, StepResult
 
 SCORED_AT_ONCE = 128  # bounds the logits that prompt log-probabilities need
@@ -34,10 +35,13 @@ class Runner:
         self.decoder, self.max_batch_size, self.adapters = decoder, max_batch_size, adapters
         self.device, self.group, self.most_verified = decoder.ops.target.device, decoder.group, most_verified
         self._sampler = Sampler(decoder.ops, max_batch_size, decoder.spec.vocab_size)
-        self._rows = Rows(self._sampler.last_tokens, max_context, decoder.spec.short_context)
+        self._rows = Rows(self._sampler.outcomes, max_context, decoder.spec.short_context)
         self.model = PagedModel(decoder, self._rows, adapters)
         self._drafter = Drafter(draft, decoder.spec, max_context, self._rows, self._sampler) if draft else None
-        self._verifier = Verifier(self._rows, self.group, self._drafter)
+        if most_verified and self.group.rank == 0:
+            decoder.ops.accept = decoder.ops._selector.choose(
+                ACCEPT, None
+            )  # its self-test must not wait for the first draft
         self.costs: StepCosts | None = None  # for speculation, once they have been measured
         self.hidden = torch.empty(0)  # of the last step's tokens
         self._slots: list[int] | None = None  # likewise, if any has an adapter
@@ -78,7 +82,7 @@ class Runner:
             self._drafter.catch_up(step.catch_up)
         # A new request may share a page whose last key this very step writes.
         may_share = step.admitted and any(start % PAGE_SIZE == PAGE_SIZE - 1 for start in step.starts)
-        amend = self._verifier.begin(step) if step.drafts else None
+        amend = self._draft(step) if step.drafts and step.drafts.previous else None
         self.hidden = self.model.forward(step, not (step.drafts or may_share), self._slots, amend)
 
     def sample(self, step: Step, masks: AwaitMasks | None = None) -> Callable[[], StepResult]:
@@ -92,11 +96,8 @@ class Runner:
             ends = list(accumulate(step.counts))
             positions = [step.starts[run] + step.counts[run] for run in step.sampled]
             if (logits := self.logits([ends[run] - 1 for run in step.sampled])) is not None:
-                shifts = self._verifier.shifts if step.drafts else None
-                results |= self._sampler.sample(logits, rows, positions, masks, shifts)
-                if step.drafts:
-                    results["accepted"] = self._verifier.accept(results["tokens"])
-            self.group.broadcast(self._sampler.last_tokens)
+                results |= self._sampler.sample(logits, rows, positions, masks, self._verification(step))
+            self.group.broadcast(self._sampler.outcomes)
         download = Download(results)
 
         def wait() -> StepResult:
@@ -106,7 +107,11 @@ class Runner:
                 logprobs[index] = host["logprobs"][place], dict(likeliest)
             tokens = [None if token == INVALID_TOKEN else token for token in host.get("tokens", [])]
             top_scores = map(dict, map(zip, host.get("top_successors", []), host.get("top_scores", [])))
-            return StepResult(tokens, logprobs, host.get("scores", []), list(top_scores), host.get("accepted", []))
+            accepted, first = [], 0
+            for count in step.drafts.counts if step.drafts and tokens else ():
+                accepted.append(count - tokens[first : first + 1 + count].count(REJECTED))
+                first += 1 + count
+            return StepResult(tokens, logprobs, host.get("scores", []), list(top_scores), accepted)
 
         return wait
 
@@ -116,6 +121,24 @@ class Runner:
         if self.adapters and (slots := self._slots):
             return self.decoder.logits(hidden, self.adapters.for_head([slots[place] for place in places]))
         return self.decoder.logits(hidden)
+
+    def _draft(self, step: Step) -> Amend:
+        """Run the draft model, if this rank has it. The function returned gives every rank's step those drafts."""
+        drafted = self._drafter.draft(step) if self._drafter else None
+
+        def amend(tokens: torch.Tensor, positions: torch.Tensor) -> None:
+            if drafted:
+                tokens[drafted.places] = drafted.tokens
+            self.group.broadcast(tokens)
+
+        return amend
+
+    def _verification(self, step: Step) -> Verification | None:
+        if not step.drafts:
+            return None
+        is_shifted = any(step.drafts.unsettled)
+        shift_rows = shift_rows_of(step, len(step.sampled), self._rows.padding_row) if is_shifted else None
+        return Verification(self.model.tokens, shift_rows)
 
     def _score(self, step: Step) -> dict[str, torch.Tensor]:
         successors, firsts = upload(self.device, step.successors)[0], range(0, len(step.scored), SCORED_AT_ONCE)

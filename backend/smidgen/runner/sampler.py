@@ -1,6 +1,7 @@
 """Each row's sampling settings, and the step from logits to tokens."""
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +20,17 @@ KEY_STRIDES = np.array([[0x9E3779B1], [0x85EBCA77]], np.uint32)
 _SIGNED_STRIDES = KEY_STRIDES.astype(np.int32).ravel().tolist()
 
 
+class Verification(NamedTuple):
+    """Of a step with drafts, whose first places are its first tokens."""
+
+    inputs: torch.Tensor  # the step's tokens
+    shift_rows: list[int] | None  # for each place, the row whose accepted drafts its position lacks
+
+
 def advance(draws: Draws, positions: torch.Tensor | int) -> None:
-    """Give the draws the noise of later positions. A tensor may be for only the first of them."""
+    """Give the draws the noise of later positions."""
     for keys, stride in zip((draws.key_low, draws.key_high), _SIGNED_STRIDES, strict=True):
-        (keys if isinstance(positions, int) else keys[: len(positions)]).add_(positions, alpha=stride)
+        keys.add_(positions, alpha=stride)
 
 
 class Sampler:
@@ -35,7 +43,9 @@ class Sampler:
         self._typical: dict[int, SamplingParams] = {}  # by row
         self._masks = GrammarMasks(self._device)
         self._logprobs = np.full(rows, NO_LOGPROBS)
-        self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=self._device)  # and the padding row's
+        # Of each row, and the padding row: its last token, and how many drafts its last verification accepted.
+        self.outcomes = torch.zeros(2, rows + 1, dtype=torch.int32, device=self._device)
+        self.last_tokens, self._accepted = self.outcomes
 
     def admit(self, admission: Admission) -> None:
         sampling, row = admission.sampling, admission.row
@@ -58,14 +68,18 @@ class Sampler:
         rows: list[int],
         positions: list[int],
         masks: AwaitMasks | None = None,
-        shifts: torch.Tensor | None = None,
+        verification: Verification | None = None,
     ) -> dict[str, torch.Tensor]:
-        """Choose the token at each row's position, plus any shift. The noise depends on the seed and on that alone."""
+        """Choose the token at each row's position. The noise depends on the seed and that position alone.
+
+        So a draft is right if it is the token that was drawn before it, and those after a wrong one become REJECTED.
+        """
         at = np.array(rows)
         wanted = np.flatnonzero(self._logprobs[at] != NO_LOGPROBS)
-        draws, (device_rows, scored) = self._upload(at, positions, at, wanted)
-        if shifts is not None:
-            advance(draws, shifts)
+        shifted = [verification.shift_rows] if verification and verification.shift_rows else []
+        draws, (device_rows, scored, *shift_rows) = self._upload(at, positions, at, wanted, *shifted)
+        if shift_rows:
+            advance(draws, self._accepted.index_select(0, *shift_rows))
         logprobs = logits[scored].log_softmax(1) if len(wanted) else None
 
         self._adjustments.apply(logits, rows, positions)
@@ -77,7 +91,10 @@ class Sampler:
                 keep_typical(logits[place], each.temperature, top_k_of_row, each.top_p, each.min_p, each.typical_p)
         results = {"tokens": self._ops.sample(logits, draws)}
         tokens = results["tokens"].clamp(min=0)  # the next step is under way before the host sees an invalid one
-        self.last_tokens[device_rows] = tokens
+        if verification:
+            results["tokens"] = self._ops.accept(results["tokens"], verification.inputs, device_rows, self.outcomes)
+        else:
+            self.last_tokens[device_rows] = tokens
         self._adjustments.count(tokens, rows)
 
         if logprobs is not None:

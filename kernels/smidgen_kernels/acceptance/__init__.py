@@ -1,0 +1,1 @@
+"""Keep the drafts that equal the tokens drawn before them."""
