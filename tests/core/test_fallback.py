@@ -75,7 +75,22 @@ def test_triton_stands_behind_gluon(tmp_path, monkeypatch):
 def test_on_the_gpu(tmp_path, monkeypatch, caplog, operation, package, function):
     module = pytest.importorskip(f"smidgen_kernels.{package}.triton_kernel")
     monkeypatch.setattr(module, function, wrong_in_one_row(getattr(module, function)))
-    assert_falls_back(tmp_path, operation, "Mismatch", caplog, device="cuda", dtype="float16")
+    settings = {"device": "cuda", "dtype": "float16", "disable_kernels": "gluon.attention"}
+    assert_falls_back(tmp_path, operation, "Mismatch", caplog, **settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("function", "kernel"), [("attention", "triton"), ("rope_and_attend", "gluon")])
+def test_behind_the_gluon_attention(tmp_path, monkeypatch, function, kernel):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(f"smidgen_kernels.attention.gluon_kernel.{function}", raises)
+    model, core = write_gptq_llama(tmp_path), Core(tmp_path, "cuda", dtype="float16")
+    assert core.ready.kernels["attention"] == kernel
+    assert core.ready.fallbacks[0].startswith("gluon.attention")
+    answer = core.generate(PROMPT)
+    expected = model(torch.tensor([PROMPT + answer.tokens[:-1]])).logits[0, len(PROMPT) - 1 :]
+    assert relative_error(torch.stack(answer.logits), expected) < LIMITS["float16"]
 
 
 @pytest.mark.gpu

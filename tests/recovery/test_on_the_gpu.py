@@ -31,7 +31,7 @@ def assert_true_answer(engine, model):
 def test_attention_gives_way(faults, tmp_path, caplog, fault, cause):
     model = write_gptq_llama(tmp_path)
     faults.plant({"smidgen_kernels.attention.triton_kernel:attention": fault})
-    with Engine(tmp_path, stall_timeout=120, **SMALL) as engine:
+    with Engine(tmp_path, stall_timeout=120, disable_kernels="gluon.attention", **SMALL) as engine:
         [fallback] = engine.info.fallbacks
         assert fallback.startswith("triton.attention: ") and cause in fallback
         assert (engine.restarts, engine.info.kernels["attention"]) == (1, "torch")

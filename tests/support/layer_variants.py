@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from smidgen.ops import Activation, LayerShape, layer
+from smidgen.ops.acceptance import ACCEPT
 from smidgen.ops.sampling import SAMPLE
 from smidgen.ops.selection import self_test
 from smidgen_kernels.gpu import Gpu
@@ -17,6 +18,11 @@ ATTENTIONS = {
     "d64-71-heads": {"heads": 71, "kv_heads": 1},
     "d128-window": {"heads": 8, "kv_heads": 2, "head_size": 128, "windowed": (True,)},
     "d256-window-cap": {"heads": 2, "kv_heads": 1, "head_size": 256, "windowed": (True,), "capped": True},
+}
+GLUON_ATTENTIONS = {
+    "d128": {"heads": 8, "head_size": 128},
+    "d64-7-heads-window": {"heads": 14, "windowed": (False, True), "qk_norm": True, "unrotated": 16},
+    "d128-fp8": {"heads": 6, "head_size": 128, "qk_norm": True},
 }
 ROPES = {
     "unrotated": {"heads": 48, "kv_heads": 1, "head_size": 128, "unrotated": 128},
@@ -40,12 +46,14 @@ class OperationVariant:
     problem: object
     label: str
     fp8_cache: bool = False
+    kind: str = "triton"
 
     def __str__(self):
         return f"{self.operation.name}-{self.label}"
 
     def _run(self, target):
-        return self.operation.kernels[0].prepare(target, self.problem)
+        [kernel] = (each for each in self.operation.kernels if each.name == self.kind)
+        return kernel.prepare(target, self.problem)
 
     def launch(self, target):
         target = replace(target, fp8_cache=self.fp8_cache)
@@ -55,6 +63,12 @@ class OperationVariant:
     def check(self, target):
         target = replace(target, fp8_cache=self.fp8_cache)
         self_test(self.operation, self._run(target), target, self.problem)
+
+
+def _gluon_attentions():
+    for operation, prefix in ((layer.ATTENTION, "gluon"), (layer.ROPE_AND_ATTEND, "gluon-with-rope")):
+        for label, changes in GLUON_ATTENTIONS.items():
+            yield OperationVariant(operation, replace(SHAPE, **changes), f"{prefix}-{label}", "fp8" in label, "gluon")
 
 
 def layer_variants(gpu):
@@ -80,7 +94,9 @@ def layer_variants(gpu):
             for name, gated, width in ACTIVATIONS
         ),
         *(with_fp8_cache if gpu.capability >= 89 else []),
+        *(_gluon_attentions() if gpu.is_hopper else []),
         OperationVariant(layer.GATHER, SHAPE, "any"),
+        OperationVariant(ACCEPT, None, "any"),
         *(OperationVariant(SAMPLE, size, str(size)) for size in (5003, 8192)),
     ]
 

@@ -86,18 +86,13 @@ class Decoder:
         residual = torch.zeros_like(x)
         for layer, cache in zip(self.layers, caches, strict=True):
             normed, total = ops.add_norm(x, residual, branch_weight, layer.attention_norm, layer.qkv.input_order)
-            queries = ops.rope_and_store(
-                layer.qkv(normed, adapting),
-                layer.qk_norm,
-                cache,
-                layer.cache_scales,
-                batch,
-                layer.rotation,
-                rotation_rows,
-            )
-            attended = layer.output(
-                ops.attention(queries, cache, layer.cache_scales, batch, layer.scoring).flatten(1), adapting
-            )
+            of_rope = (layer.qk_norm, cache, layer.cache_scales, batch, layer.rotation, rotation_rows)
+            if ops.rope_and_attend and batch.distinct_rows:
+                attended = ops.rope_and_attend(layer.qkv(normed, adapting), *of_rope, layer.scoring)
+            else:
+                queries = ops.rope_and_store(layer.qkv(normed, adapting), *of_rope)
+                attended = ops.attention(queries, cache, layer.cache_scales, batch, layer.scoring)
+            attended = layer.output(attended.flatten(1), adapting)
             if not self.spec.is_parallel:
                 x, residual, branch_weight = self.group.all_reduce(attended), total, layer.attention_branch_weight
             normed, residual = ops.add_norm(x, residual, branch_weight, layer.mlp_norm, layer.mlp.input_order)

@@ -1,6 +1,7 @@
 from functools import cached_property
 
 from smidgen.ops import layer
+from smidgen.ops.acceptance import ACCEPT
 from smidgen.ops.matmuls import Matmuls
 from smidgen.ops.sampling import SAMPLE
 from smidgen.ops.selection import REFERENCE, Run
@@ -18,12 +19,19 @@ class Ops:
         self.add_norm = self._selector.choose(layer.NORM, shape)
         self.rope_and_store = self._selector.choose(layer.ROPE, shape)
         self.attention = self._selector.choose(layer.ATTENTION, shape)
+        self.rope_and_attend: Run | None = None  # both in one kernel, for a batch with distinct rows
+        if self.kernels["attention"] == "gluon" and self.kernels["rope"] != REFERENCE and layer.can_fuse_rope(shape):
+            self.rope_and_attend = self._selector.fast(layer.ROPE_AND_ATTEND, shape, "with rope")
         self.sample = self._selector.choose(SAMPLE, vocab_size)
         self.matmuls = Matmuls(self._selector, self.activation)
 
     @cached_property
     def gather_columns(self) -> Run:
         return self._selector.choose(layer.GATHER, self._shape)
+
+    @cached_property
+    def accept(self) -> Run:
+        return self._selector.choose(ACCEPT, None)
 
     def activation(self, activation: Activation, width: int) -> Run:
         """It takes x alone. `width` is that of the result."""

@@ -1,22 +1,24 @@
 """The operations of a decoder layer that have no weight matrix, with the cases that test them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 
-from smidgen.ops.selection import Operation, Run, kernel_module, numba_function, triton_function
+from smidgen.ops.selection import Kernel, Operation, Run, gluon_kernel, kernel_module, numba_function, triton_function
 from smidgen.ops.target import Target
 from smidgen_kernels.activation.reference import Activation, activate
-from smidgen_kernels.attention.reference import Scoring, attention
+from smidgen_kernels.attention.reference import Scoring, attention, rope_and_attend
 from smidgen_kernels.gather.reference import gather_columns
 from smidgen_kernels.norm.reference import Norm, add_norm
 from smidgen_kernels.paging import PagedBatch, as_stored
 from smidgen_kernels.rope.reference import rope_and_store
 
 Cases = Iterator[tuple[Any, ...]]
+Runs = list[tuple[int, int]]  # the first position and the tokens of each request
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,8 @@ class LayerShape:
     capped: bool = False
 
 
-def paged_case(
-    target: Target, shape: LayerShape, runs: list[tuple[int, int]]
-) -> tuple[torch.Tensor, torch.Tensor | None, PagedBatch]:
-    """A random cache in shuffled pages, its scales, and a batch of (first position, tokens) runs, singles first."""
+def paged_case(target: Target, shape: LayerShape, runs: Runs) -> tuple[torch.Tensor, torch.Tensor | None, PagedBatch]:
+    """A random cache in shuffled pages, its scales, and a batch of these runs, whose single tokens come first."""
     needed = [-(-(start + count) // shape.page_size) for start, count in runs]
     pages = torch.randperm(sum(needed), generator=torch.Generator().manual_seed(0)).split(needed)
     singles = sum(count == 1 for _, count in runs)
@@ -58,7 +58,7 @@ def paged_case(
     return as_stored(cache, scales), scales, batch
 
 
-def _spoil_unwritten(cache: torch.Tensor, batch: PagedBatch, runs: list[tuple[int, int]]) -> None:
+def _spoil_unwritten(cache: torch.Tensor, batch: PagedBatch, runs: Runs) -> None:
     """Fill the rest of each request's last page with NaNs, which all ones are in every dtype."""
     size, table = batch.page_size, batch.page_table.tolist()
     ends = [start + count for start, count in runs]
@@ -84,27 +84,44 @@ def _norm_cases(target: Target, shape: LayerShape) -> Cases:
             yield x, residual, branch, norm, order
 
 
-def _rope_cases(target: Target, shape: LayerShape) -> Cases:
-    cache, scales, batch = paged_case(target, shape, [(0, 1), (40, 1), (13, 21)])
-    angles = target.random(44, (shape.head_size - shape.unrotated) // 2).float()
-    qkv = 3 * target.random(len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_size)
+def _rope_case(target: Target, shape: LayerShape, runs: Runs) -> tuple[Any, ...]:
+    cache, scales, batch = paged_case(target, shape, runs)
+    angles = target.random(max(map(sum, runs)) + 3, (shape.head_size - shape.unrotated) // 2).float()
+    qkv = 2 * target.random(len(batch.positions), (shape.heads + 2 * shape.kv_heads) * shape.head_size)
     qk_norm = Norm(target.random(2, shape.head_size).float(), 1e-6) if shape.qk_norm else None
-    yield qkv, qk_norm, cache, scales, batch, torch.stack((angles.cos(), angles.sin()), 1), batch.positions + 3
+    return qkv, qk_norm, cache, scales, batch, torch.stack((angles.cos(), angles.sin()), 1), batch.positions + 3
+
+
+def _rope_cases(target: Target, shape: LayerShape) -> Cases:
+    yield _rope_case(target, shape, [(0, 1), (40, 1), (13, 21)])
+
+
+def _single_runs(target: Target, shape: LayerShape) -> list[tuple[Runs, int]]:
+    """Each batch has a window for it: one that spans blocks and parts, or one that is smaller than a page."""
+    batches = [([(0, 1), (64, 1), (700, 1)], 300), ([(1500, 1)], 7)]
+    if target.device.type == "cuda" or target.posing_as:
+        count = kernel_module("attention.tiles").programs_reaching_every_tile(target.gpu) // shape.kv_heads
+        batches.append(([(200, 1)] + [(index % 20, 1) for index in range(count)], 100))
+    return batches
+
+
+def _scorings(shape: LayerShape, window: int) -> Iterator[Scoring]:
+    for windowed in shape.windowed:
+        yield Scoring(0.9 * shape.head_size**-0.5, window if windowed else None, 3.0 if shape.capped else None)
 
 
 def _attention_cases(target: Target, shape: LayerShape) -> Cases:
-    # Each batch has a window for it: one that spans blocks and parts, or one that is smaller than a page.
-    batches = [([(0, 1), (70, 1), (700, 1), (0, 2), (0, 150), (403, 37)], 300), ([(1500, 1), (110, 40)], 7)]
-    if target.device.type == "cuda" or target.posing_as:  # so many requests that no context is split
-        count = kernel_module("attention.tiles").unsplit_programs(target.gpu) // shape.kv_heads + 1
-        batches.append(([(200, 1)] + [(index % 20, 1) for index in range(count)], 100))
-    for runs, window in batches:
-        cache, scales, batch = paged_case(target, shape, runs)
-        _spoil_unwritten(cache, batch, runs)
+    chunks: list[Runs] = [[(0, 2), (0, 150), (403, 37)], [(110, 40)], []]
+    for (singles, window), others in zip(_single_runs(target, shape), chunks, strict=False):
+        cache, scales, batch = paged_case(target, shape, singles + others)
+        _spoil_unwritten(cache, batch, singles + others)
         queries = 2 * target.random(len(batch.positions), shape.heads, shape.head_size)
-        for windowed in shape.windowed:
-            scoring = Scoring(0.9 * shape.head_size**-0.5, window if windowed else None, 3.0 if shape.capped else None)
-            yield queries, cache, scales, batch, scoring
+        yield from ((queries, cache, scales, batch, scoring) for scoring in _scorings(shape, window))
+
+
+def _rope_and_attend_cases(target: Target, shape: LayerShape) -> Cases:
+    for runs, window in _single_runs(target, shape):
+        yield from ((*_rope_case(target, shape, runs), scoring) for scoring in _scorings(shape, window))
 
 
 def _activation_cases(target: Target, problem: tuple[Activation, int]) -> Cases:
@@ -124,8 +141,28 @@ def _operation(name: str, reference: Run, cases: Callable[..., Cases], on_cpu: b
     )
 
 
+def _gluon_attention(function: str) -> Kernel[Any]:
+    return gluon_kernel(
+        lambda target, _: partial(getattr(kernel_module("attention.gluon_kernel"), function), gpu=target.gpu)
+    )
+
+
+def can_fuse_rope(shape: LayerShape) -> bool:
+    """Whether the kernel of ROPE_AND_ATTEND takes this shape."""
+    group = shape.heads // shape.kv_heads
+    return kernel_module("attention.tiles").suits_page_kernel(group, shape.head_size, shape.page_size, shape.capped)
+
+
 NORM = _operation("norm", add_norm, _norm_cases, on_cpu=True)
 ROPE = _operation("rope", rope_and_store, _rope_cases, on_cpu=True, writes_argument=2)
+ROPE_AND_ATTEND = Operation(
+    "attention",
+    lambda *_: rope_and_attend,
+    (_gluon_attention("rope_and_attend"),),
+    _rope_and_attend_cases,
+    writes_argument=2,
+)
 ATTENTION = _operation("attention", attention, _attention_cases, on_cpu=True)
+ATTENTION = replace(ATTENTION, kernels=(_gluon_attention("attention"), *ATTENTION.kernels))
 ACTIVATION = _operation("activation", activate, _activation_cases, on_cpu=True)
 GATHER = _operation("gather", gather_columns, _gather_cases, on_cpu=False)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from smidgen_kernels.gpu import Gpu, power_of_two
 
 MAX_SPLIT = 32
+GLUON_HEAD_SIZES = (64, 128)
 SINGLE_QUERIES = 16
 MIN_PART = 128  # tokens; joining parts costs about as much as reading this many
 
@@ -32,14 +33,9 @@ def chunk_tile(gpu: Gpu, head_size: int, fp8_cache: bool) -> Tile:
     return Tile(128, 64, 4, 3) if gpu.is_hopper else Tile(64, 64, 4, 2)
 
 
-def unsplit_programs(gpu: Gpu) -> int:
-    """With more programs than this, no context is split."""
-    return 3 * gpu.processors // 2
-
-
 def split_for(gpu: Gpu, programs: int) -> int:
     """Enough parts to fill the card. Contexts are not known here, in a CUDA graph: parts with no work exit."""
-    return max(1, min(MAX_SPLIT, 2 * unsplit_programs(gpu) // programs))
+    return max(1, min(MAX_SPLIT, 3 * gpu.processors // programs))
 
 
 class PagePlan(NamedTuple):
@@ -52,6 +48,16 @@ class PagePlan(NamedTuple):
     prefetched: int  # keys of each part
 
 
-def plan_by_pages(gpu: Gpu, programs: int, head_bytes: int) -> PagePlan:
+def page_plan(gpu: Gpu, programs: int, fp8_cache: bool) -> PagePlan:
+    """Few programs wait on latency, so they have more warps. Many gain from sharing a processor."""
     split = max(1, min(MAX_SPLIT, gpu.processors // programs))
-    return PagePlan(4 if programs <= gpu.processors else 2, 3, split, 384, 512)
+    return PagePlan(4 if programs <= 2 * gpu.processors else 2, 3 if fp8_cache else 2, split, 64, 128)
+
+
+def suits_page_kernel(group: int, head_size: int, page_size: int, capped: bool) -> bool:
+    return group <= 8 and head_size in GLUON_HEAD_SIZES and page_size == 16 and not capped
+
+
+def programs_reaching_every_tile(gpu: Gpu) -> int:
+    """So many that no context is split, and that they share processors."""
+    return 2 * gpu.processors + 1

@@ -1,0 +1,52 @@
+"""Attention on Hopper: the Gluon kernels for what they cover, and the Triton kernels for the rest."""
+
+import torch
+
+from smidgen_kernels.attention import chunks, gluon_chunks, gluon_singles, singles, tiles
+from smidgen_kernels.attention.gluon_singles import Rope
+from smidgen_kernels.attention.reference import Scoring
+from smidgen_kernels.gpu import Gpu
+from smidgen_kernels.norm.reference import Norm
+from smidgen_kernels.paging import PagedBatch
+
+
+def attention(
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    cache_scales: torch.Tensor | None,
+    batch: PagedBatch,
+    scoring: Scoring,
+    gpu: Gpu,
+) -> torch.Tensor:
+    out, (tokens, heads, head_size) = torch.empty_like(queries), queries.shape
+    if batch.singles:
+        if tiles.suits_page_kernel(heads // cache.shape[3], head_size, batch.page_size, bool(scoring.cap)):
+            gluon_singles.attend_singles(queries, cache, cache_scales, batch, scoring, out, gpu, Rope())
+        else:
+            singles.attend_singles(queries, cache, cache_scales, batch, scoring, out, gpu)
+    if batch.singles < tokens:
+        if head_size in tiles.GLUON_HEAD_SIZES and cache_scales is None and not (scoring.window or scoring.cap):
+            gluon_chunks.attend_chunks(queries, cache, batch, scoring, out, gpu)
+        else:
+            chunks.attend_chunks(queries, cache, cache_scales, batch, scoring, out, gpu)
+    return out
+
+
+def rope_and_attend(
+    qkv: torch.Tensor,
+    qk_norm: Norm | None,
+    cache: torch.Tensor,
+    cache_scales: torch.Tensor | None,
+    batch: PagedBatch,
+    rotation: torch.Tensor,
+    rotation_rows: torch.Tensor,
+    scoring: Scoring,
+    gpu: Gpu,
+) -> torch.Tensor:
+    """Only for a batch with `distinct_rows`, and heads that `suits_page_kernel` accepts."""
+    kv_heads, head_size = cache.shape[3:]
+    out, pairs = qkv.new_empty(len(qkv), qkv.shape[1] // head_size - 2 * kv_heads, head_size), rotation.shape[2]
+    norms, eps = (qk_norm.weight, qk_norm.eps) if qk_norm else (None, 0.0)
+    rope = Rope(norms, rotation if pairs else None, rotation_rows, eps, pairs)
+    gluon_singles.attend_singles(qkv, cache, cache_scales, batch, scoring, out, gpu, rope)
+    return out
