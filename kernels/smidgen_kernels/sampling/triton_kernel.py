@@ -1,17 +1,18 @@
-"""The reference's draw with no sort: one program makes a few passes over each row.
+"""The reference's draw with no sort. Many programs survey a row's blocks, and draw in each as if nothing were filtered.
 
-Top-k bisects for the k-th logit. Top-p draws first and checks afterwards: if the winner lies outside the nucleus, so
-does all below it, and the draw is repeated with the same noise among the likelier tokens.
+One program then finishes the row. Top-k bisects for the k-th logit. Top-p is checked after the draw: if the winner lies
+outside the nucleus, so does all below it, and the draw is repeated with the same noise among the likelier tokens.
 """
 
 import torch
 import triton
 import triton.language as tl
 
-from smidgen_kernels.gpu import PTX, Gpu
+from smidgen_kernels.gpu import PTX, Gpu, await_inputs, ceil_div, power_of_two
 from smidgen_kernels.sampling import reference
 
 BLOCK = 4096
+FACTS = tl.constexpr(5)  # that the survey notes of each block
 INFINITY = tl.constexpr(float("inf"))
 INVALID_TOKEN = tl.constexpr(reference.INVALID_TOKEN)
 
@@ -48,6 +49,12 @@ def _block(row: tl.tensor, first: tl.tensor, vocab: tl.tensor, BLOCK: tl.constex
 
 
 @triton.jit
+def _scaled(logits: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+    """A huge temperature has a sharpness of 0, which must not meet an infinity."""
+    return tl.where(logits > -INFINITY, (logits - peak) * sharpness, -INFINITY)
+
+
+@triton.jit
 def _best_token(scores: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, ...]:
     best = tl.max(scores)
     return best, tl.min(tl.where(scores == best, tokens, 0x7FFFFFFF))
@@ -75,6 +82,68 @@ def _kth_largest(
 
 
 @triton.jit
+def _survey(
+    LOGITS: tl.tensor,
+    TEMPERATURE: tl.tensor,
+    KEY_LOW: tl.tensor,
+    KEY_HIGH: tl.tensor,
+    SURVEY: tl.tensor,
+    vocab: tl.tensor,
+    BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    await_inputs(CHAINED)
+    block, index = tl.program_id(0), tl.program_id(1)
+    facts = SURVEY + (index * tl.num_programs(0) + block) * FACTS
+    temperature = tl.load(TEMPERATURE + index)
+    key_low, key_high = tl.load(KEY_LOW + index).to(tl.uint32), tl.load(KEY_HIGH + index).to(tl.uint32)
+    token, logits = _block(LOGITS + index.to(tl.int64) * vocab, block * BLOCK, vocab, BLOCK)
+    logits = tl.where(logits == logits, logits, INFINITY)
+    peak = tl.max(logits)
+    scores, least, mass = logits, INFINITY, 0.0
+    if (temperature > 0) & (tl.abs(peak) < INFINITY):
+        scaled = _scaled(logits, peak, 1 / temperature)
+        scores, mass = scaled + _gumbel(token, key_low, key_high), tl.sum(tl.exp(scaled))
+        least = tl.min(tl.where(logits > -INFINITY, logits, INFINITY))
+    best, winner = _best_token(scores, token)
+    tl.store(facts, peak)
+    tl.store(facts + 1, least)
+    tl.store(facts + 2, mass)  # this and the score are relative to the block's own peak
+    tl.store(facts + 3, best)
+    tl.store(facts + 4, winner.to(tl.float32))
+
+
+@triton.jit
+def _draw(
+    row: tl.tensor, vocab: tl.tensor, scaling: tl.tuple, floors: tl.tuple, keys: tl.tuple, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The winner among the logits that pass all three floors, and the mass of those that pass top-k."""
+    peak, sharpness = scaling
+    kth, rejected, least_scaled = floors
+    best, winners = tl.full((BLOCK,), -INFINITY, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    mass = tl.zeros((BLOCK,), tl.float32)
+    for first in tl.range(0, vocab, BLOCK, num_stages=4):
+        token, logits = _block(row, first, vocab, BLOCK)
+        scaled = tl.where(logits >= kth, (logits - peak) * sharpness, -INFINITY)
+        mass += tl.exp(scaled)
+        allowed = (logits > rejected) & (scaled >= least_scaled)
+        scores = tl.where(allowed, scaled + _gumbel(token, keys[0], keys[1]), -INFINITY)
+        winners, best = tl.where(scores > best, token, winners), tl.maximum(best, scores)
+    return _best_token(best, winners)[1], tl.sum(mass)
+
+
+@triton.jit
+def _mass_above(
+    row: tl.tensor, vocab: tl.tensor, scaling: tl.tuple, logit: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tensor:
+    above = tl.zeros((BLOCK,), tl.float32)
+    for first in tl.range(0, vocab, BLOCK, num_stages=4):
+        _token, logits = _block(row, first, vocab, BLOCK)
+        above += tl.where(logits > logit, tl.exp((logits - scaling[0]) * scaling[1]), 0.0)
+    return tl.sum(above)
+
+
+@triton.jit
 def _sample(
     LOGITS: tl.tensor,
     TEMPERATURE: tl.tensor,
@@ -83,55 +152,54 @@ def _sample(
     MIN_P: tl.tensor,
     KEY_LOW: tl.tensor,
     KEY_HIGH: tl.tensor,
+    SURVEY: tl.tensor,
     TOKENS: tl.tensor,
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
+    MAX_BLOCKS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0)
+    await_inputs(CHAINED)
+    index, blocks = tl.program_id(0), tl.cdiv(vocab, BLOCK)
     row = LOGITS + index.to(tl.int64) * vocab
     temperature, top_k = tl.load(TEMPERATURE + index), tl.load(TOP_K + index)
     top_p, min_p = tl.load(TOP_P + index), tl.load(MIN_P + index)
-    key_low, key_high = tl.load(KEY_LOW + index).to(tl.uint32), tl.load(KEY_HIGH + index).to(tl.uint32)
-
-    best, winners = tl.full((BLOCK,), -INFINITY, tl.float32), tl.zeros((BLOCK,), tl.int32)
-    least = tl.full((BLOCK,), INFINITY, tl.float32)
-    for first in tl.range(0, vocab, BLOCK, num_stages=4):
-        token, logits = _block(row, first, vocab, BLOCK)
-        logits = tl.where(logits == logits, logits, INFINITY)
-        winners, best = tl.where(logits > best, token, winners), tl.maximum(best, logits)
-        least = tl.where(logits > -INFINITY, tl.minimum(least, logits), least)
-    peak, winner = _best_token(best, winners)
+    keys = (tl.load(KEY_LOW + index).to(tl.uint32), tl.load(KEY_HIGH + index).to(tl.uint32))
+    facts = SURVEY + (index * blocks + tl.arange(0, MAX_BLOCKS)) * FACTS
+    live = tl.arange(0, MAX_BLOCKS) < blocks
+    peaks, leasts = tl.load(facts, live, -INFINITY), tl.load(facts + 1, live, INFINITY)
+    masses, bests = tl.load(facts + 2, live, 0.0), tl.load(facts + 3, live, -INFINITY)
+    winners = tl.load(facts + 4, live, 0.0).to(tl.int32)
+    peak, winner = _best_token(peaks, winners)
 
     if tl.abs(peak) == INFINITY:
         winner = INVALID_TOKEN
     elif temperature > 0:
-        kth = tl.min(least)
-        if (top_k > 0) & (top_k < vocab):
-            kth = _kth_largest(row, vocab, top_k, kth, peak, BLOCK)
         sharpness, least_scaled = 1 / temperature, tl.where(min_p > 0, _log(tl.maximum(min_p, 1e-37)), -INFINITY)
-        rejected, drawing = tl.full((), -INFINITY, tl.float32), tl.full((), True, tl.int1)
-        while drawing:
-            best, mass = tl.full((BLOCK,), -INFINITY, tl.float32), tl.zeros((BLOCK,), tl.float32)
-            for first in tl.range(0, vocab, BLOCK, num_stages=4):
-                token, logits = _block(row, first, vocab, BLOCK)
-                scaled = tl.where(logits >= kth, (logits - peak) * sharpness, -INFINITY)
-                mass += tl.exp(scaled)
-                allowed = (logits > rejected) & (scaled >= least_scaled)
-                scores = tl.where(allowed, scaled + _gumbel(token, key_low, key_high), -INFINITY)
-                winners, best = tl.where(scores > best, token, winners), tl.maximum(best, scores)
-            _, winner = _best_token(best, winners)
-            rejected = tl.load(row + winner)
-            drawing = (top_p < 1) & (rejected < peak)
+        scaling, shifts = (peak, sharpness), _scaled(peaks, peak, sharpness)
+        winner, mass = _best_token(bests + shifts, winners)[1], tl.sum(masses * tl.exp(shifts))
+        kth, rejected = tl.min(leasts), tl.full((), -INFINITY, tl.float32)
+        drawing = (tl.load(row + winner) - peak) * sharpness < least_scaled
+        if (top_k > 0) & (top_k < vocab):
+            kth, drawing = _kth_largest(row, vocab, top_k, kth, peak, BLOCK), tl.full((), True, tl.int1)
+        unsettled = tl.full((), True, tl.int1)
+        while unsettled:
             if drawing:
-                above = tl.zeros((BLOCK,), tl.float32)
-                for first in tl.range(0, vocab, BLOCK, num_stages=4):
-                    _token, logits = _block(row, first, vocab, BLOCK)
-                    above += tl.where(logits > rejected, tl.exp((logits - peak) * sharpness), 0.0)
-                drawing = tl.sum(above) >= top_p * tl.sum(mass)
+                winner, mass = _draw(row, vocab, scaling, (kth, rejected, least_scaled), keys, BLOCK)
+            rejected = tl.load(row + winner)
+            unsettled = (top_p < 1) & (rejected < peak)
+            if unsettled:
+                unsettled = _mass_above(row, vocab, scaling, rejected, BLOCK) >= top_p * mass
+            drawing = unsettled
     tl.store(TOKENS + index, winner)
 
 
 def sample(logits: torch.Tensor, draws: reference.Draws, gpu: Gpu) -> torch.Tensor:
-    tokens = logits.new_empty(len(logits), dtype=torch.int32)
-    _sample[(len(logits),)](logits, *draws, tokens, logits.shape[1], BLOCK, num_warps=16)
+    rows, vocab = logits.shape
+    blocks = ceil_div(vocab, BLOCK)
+    survey, tokens = logits.new_empty(rows, blocks, FACTS.value), logits.new_empty(rows, dtype=torch.int32)
+    _survey[blocks, rows](
+        logits, draws.temperature, draws.key_low, draws.key_high, survey, vocab, BLOCK, num_warps=8, **gpu.chaining
+    )
+    _sample[(rows,)](logits, *draws, survey, tokens, vocab, BLOCK, power_of_two(blocks), num_warps=16, **gpu.chaining)
     return tokens
