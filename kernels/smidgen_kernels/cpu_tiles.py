@@ -124,7 +124,14 @@ class Task:
         self._code, self._weights, self._x, self._y = code, weights, x, y
         self._first = builder.mul(number, index(OUTPUTS_PER_TASK))
         self._passes = builder.udiv(builder.add(x.shape[0], index(TILE_ROWS - 1)), index(TILE_ROWS))
-        following = weights.codes.address(builder.add(self._first, index(OUTPUTS_PER_TASK)), index(0), index(0))
+        self._tiles = dict(TILE_OUTPUTS)
+        if weights.codes.dtype == numba.float32:
+            self._tiles[1] = 1  # one sum keeps up with memory, which is then read in order
+        # One pass prefetches the next tile. Of several only the first would, so they share the next task.
+        lead = index(OUTPUTS_PER_TASK)
+        for height, width in self._tiles.items():
+            lead = builder.select(builder.icmp_signed("==", x.shape[0], index(height)), index(width), lead)
+        following = weights.codes.address(builder.add(self._first, lead), index(0), index(0))
         self._ahead = cgutils.alloca_once_value(builder, builder.bitcast(following, cgutils.voidptr_t))
 
     def multiply(self) -> None:
@@ -146,7 +153,7 @@ class Task:
         with code.repeat(self._passes) as each:
             bounds = (builder.mul(builder.add(each.index, index(n)), self._x.shape[0]) for n in (0, 1))
             start, end = (builder.udiv(bound, self._passes) for bound in bounds)
-            for height, width in TILE_OUTPUTS.items():
+            for height, width in self._tiles.items():
                 fits = builder.icmp_signed("==", builder.sub(end, start), index(height))
                 with builder.if_then(fits), code.repeat(index(OUTPUTS_PER_TASK // width)) as tile:
                     places = [builder.add(builder.mul(tile.index, index(width)), index(n)) for n in range(width)]
@@ -168,7 +175,7 @@ class Task:
             builder.store(code.total(builder.load(lanes)), self._y.address(*pair))
 
     def _prefetch(self, weights_used: int) -> None:
-        """Asks for the next task's codes, evenly over this one's passes. The processor cannot guess a tile's reads."""
+        """Asks for the coming codes, evenly over the passes. The processor cannot guess a tile's reads."""
         code, builder, word = self._code, self._code.builder, ir.IntType(32)
         nbytes = weights_used * self._weights.codes.dtype.bitwidth // 8 // self._weights.per_code
         address, to_read, into_l2, as_data = builder.load(self._ahead), word(0), word(2), word(1)
