@@ -94,7 +94,8 @@ def measure(config: ModelConfig, wanted: Wanted) -> dict[str, Any]:
     with Engine(config) as engine:
         starts["engine_seconds"] = time.perf_counter() - start
         log.info("Start-up: %s", ", ".join(f"{name} {seconds:.1f}" for name, seconds in starts.items()))
-        info, report = engine.info, {"runs": wanted.runs, "startup": starts} | _time_workloads(engine, wanted)
+        info = engine.info
+        report: dict[str, Any] = {"runs": wanted.runs, "startup": starts, **_time_workloads(engine, wanted)}
     if wanted.verify_drafts:
         plain_rate = report["decode"][1]["tokens_per_second"]
         report["verifying"] = _time_verifying(config.replace(speculate=wanted.verify_drafts), plain_rate, wanted.runs)

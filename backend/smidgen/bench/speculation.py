@@ -64,7 +64,7 @@ def _time_kind(
     kind: str, loops: list[Loop], prompts: list[list[int]], tokenizer: Tokenizer, runs: int
 ) -> dict[str, Any]:
     stop_ids, before = frozenset(tokenizer.eos_ids), loops[1].scheduler.stats()
-    counts, plain_rates, rates = Counter[str](), [], []
+    counts, plain_rates, rates = Counter[str](), list[float](), list[float]()
     for run in range(runs):
         pairs = [_side_by_side(loops, prompt, stop_ids, run) for prompt in prompts]
         for side, samples in zip(zip(*pairs, strict=True), (plain_rates, rates), strict=True):
