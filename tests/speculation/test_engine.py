@@ -9,6 +9,8 @@ import pytest
 
 from smidgen import CheckpointError, ConfigError, Delta, Engine, ModelConfig, Request, SamplingParams
 from smidgen.engine.download import draft_config
+from smidgen.engine.engine import _check_draft_tokenizer
+from smidgen.engine.tokenizer import Tokenizer
 from support.core import Core
 from support.dense_adapters import assert_greedy
 
@@ -71,6 +73,19 @@ def test_a_draft_model_with_another_tokenizer_is_refused(served, tmp_path):
     path.write_text(json.dumps(tokenizer))
     with pytest.raises(ConfigError, match=r"another tokenizer than the model: 'a' has the id 97 in the model's and 98"):
         Engine(served.folder, speculate=2, draft_model=path.parent).start()
+
+
+@pytest.mark.parametrize("content", ["a", "<|call|>"])
+def test_an_id_may_be_an_added_token_in_one_tokenizer_alone(served, tmp_path, content):
+    """A fine-tune makes a token of the vocabulary special, or renames a spare one."""
+    path = shutil.copytree(served.draft, tmp_path / "draft") / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    tokenizer["model"]["vocab"][content] = token_id = tokenizer["model"]["vocab"].pop("a")
+    tokenizer["added_tokens"].append(tokenizer["added_tokens"][0] | {"id": token_id, "content": content})
+    path.write_text(json.dumps(tokenizer))
+    assert Tokenizer(path.parent).added_ids[content] == token_id
+    _check_draft_tokenizer(Tokenizer(served.folder), path.parent)
+    _check_draft_tokenizer(Tokenizer(path.parent), served.folder)
 
 
 def test_what_is_wrong_with_a_draft_model_is_said_under_its_key(served, tmp_path):

@@ -246,9 +246,10 @@ class Engine:
 def _check_draft_tokenizer(tokenizer: Tokenizer, draft: Path) -> None:
     """Added tokens may differ, as between a base model and a chat model: that can only make a draft wrong."""
     try:
-        own, other = tokenizer.ordinary_tokens(), Tokenizer(draft).ordinary_tokens()
+        of_draft = Tokenizer(draft)
     except CheckpointError as error:
         raise CheckpointError(f"draft_model: {error}") from None
+    own, other = tokenizer.ordinary_tokens(of_draft), of_draft.ordinary_tokens(tokenizer)
     if differing := own.items() ^ other.items():
         token, _ = min(differing, key=lambda item: (item[1], item[0]))
         raise ConfigError(

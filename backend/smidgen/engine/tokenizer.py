@@ -84,9 +84,10 @@ class Tokenizer:
                 return bytes(map(_BYTE_OF_LETTER.__getitem__, spelt))
         return text.encode()
 
-    def ordinary_tokens(self) -> dict[str, int]:
-        """The vocabulary without the tokens that were added to it."""
-        return {token: at for token, at in self._backend.get_vocab(False).items() if token not in self.added_ids}
+    def ordinary_tokens(self, other: "Tokenizer") -> dict[str, int]:
+        """The vocabulary without the ids that either tokenizer gives to an added token."""
+        added = {*self.added_ids.values(), *other.added_ids.values()}
+        return {token: at for token, at in self._backend.get_vocab(False).items() if at not in added}
 
     def chat_template(self, has_tools: bool) -> str:
         try:
