@@ -1,5 +1,6 @@
 """What the scheduler drafts, given what steps cost and a model that writes a text which the test has chosen."""
 
+import logging
 import random
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from smidgen.messages import Submit
 from smidgen.sampling import SamplingParams
 from smidgen.scheduler import Scheduler, Speculation
-from smidgen.step import StepResult
+from smidgen.step import StepCosts, StepResult
 from support.core import Core
 from support.speculation import linear_costs
 
@@ -84,7 +85,28 @@ def test_a_draft_model_that_costs_as_much_as_the_model_never_runs():
     assert not any(drafts_by_step(FREE, linear_costs(0, per_pass=1, draft_context=4096), is_draft_right=bool)[0])
 
 
-def test_steps_are_timed_at_start_up(served, draft):
+@pytest.mark.parametrize(
+    ("costs", "said"),
+    [
+        (linear_costs(0.2), "INFO A step with 4 drafts costs 1.80 plain steps."),
+        (linear_costs(0.96), "WARNING A step with 4 drafts costs 4.84 plain steps. That does not pay"),
+        (linear_costs(0, 0.7, 4096), "INFO A step with 4 drafts costs 1.00 plain steps, and the draft model 0.70 more"),
+        (linear_costs(0, 0.75, 4096), "0.75 more for each. That does not pay, so expect no drafts. Choose a smaller"),
+        (StepCosts([1, 1], 0, [0, 0]), "WARNING speculate has no effect: max_step_tokens"),
+    ],
+)
+def test_the_log_warns_exactly_where_no_draft_pays(costs, said, caplog):
+    with caplog.at_level(logging.INFO, "smidgen"):
+        Speculation(4, costs).log_costs()
+    [record] = caplog.records
+    assert said in f"{record.levelname} {record.message}"
+    counts, _ = drafts_by_step(TEXT[:100], costs, is_draft_right=bool)
+    assert any(counts) == (record.levelname == "INFO")
+
+
+def test_steps_are_timed_at_start_up(served, draft, caplog):
+    caplog.set_level(logging.INFO, "smidgen")
     costs = Core(served.folder, speculate=3, draft_model=draft, max_batch_size=2).loop.runner.costs
     assert costs.most_tokens == 8 and costs.by_tokens == sorted(costs.by_tokens) and costs.by_tokens[1] > 0
     assert costs.draft_context == (512 if draft else 0) and len(costs.by_drafting_rows) == 9
+    assert "A step with 3 drafts costs" in caplog.text

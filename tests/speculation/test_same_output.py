@@ -3,6 +3,7 @@
 import functools
 import itertools
 import queue
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -14,6 +15,7 @@ from smidgen.config import ModelConfig
 from smidgen.messages import Load
 from smidgen.ops.selector import Selector
 from smidgen.runner.startup import start_runner
+from smidgen.scheduler import Speculation
 from support.adapters import write_adapter
 from support.core import Core, prompt_of
 from support.families import CONFIGS, SHORT_CONTEXT, write_model
@@ -92,6 +94,19 @@ def test_the_model_as_its_own_draft_model_is_always_right(served, lags):
     stats = core.stats()
     assert stats.accepted_tokens == stats.drafted_tokens > 100
     assert stats.preemptions and stats.prefix_hit_tokens
+
+
+def test_drafts_that_come_and_go_while_the_host_lags(served, monkeypatch):
+    """As when a request backs off and tries again: the draft model then has tokens to catch up on."""
+    choose, coin = Speculation.choose, random.Random(0)
+
+    def choose_some(*arguments):
+        return {each: drafts for each, drafts in choose(*arguments).items() if coin.random() < 0.4}
+
+    monkeypatch.setattr(Speculation, "choose", choose_some)
+    core = speculating(served.folder, served.folder)
+    assert_same_answers(core.run(mixed_requests(False)[:3]), plain_answers(served.folder, False)[:3])
+    assert core.stats().accepted_tokens == core.stats().drafted_tokens > 40
 
 
 def test_a_quantized_draft_model_with_less_padding_and_a_shorter_context(tmp_path):

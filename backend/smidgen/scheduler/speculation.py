@@ -1,12 +1,15 @@
 """Which drafts are worth verifying in a step."""
 
+import logging
 from collections.abc import Collection
-from itertools import count
+from itertools import accumulate, count
 
 from smidgen.messages import Submit
 from smidgen.scheduler.guessers import DraftModel, Guesser, Lookup, Offer
 from smidgen.scheduler.sequence import Sequence
 from smidgen.step import StepCosts
+
+log = logging.getLogger(__name__)
 
 _LEAST_GAIN = 1.05  # chances and costs are estimates, so a smaller one may be a loss
 _LEAST_CHANCE = 0.05
@@ -19,6 +22,29 @@ class Speculation:
         self._most_drafts, self._costs, self._always = most_drafts, costs, always
         self._draft_context = costs.draft_context
         self._turns = count()
+
+    def log_costs(self) -> None:
+        """For one request with a short context. A request that backs off says nothing, so this is the only notice."""
+        costs, most = self._costs, min(self._most_drafts, self._costs.most_tokens - 1)
+        if not most:
+            log.warning("speculate has no effect: max_step_tokens leaves no room for a draft.")
+            return
+        plain, per_pass = costs.by_tokens[1], costs.by_drafting_rows[1]
+        measured = (
+            f"A step with {most} draft{'s' * (most > 1)} costs {costs.by_tokens[1 + most] / plain:.2f} plain steps"
+        )
+        chances, advice = [1.0] * most, "Leave out speculate"
+        if self._draft_context:
+            measured += f", and the draft model {per_pass / plain:.2f} more for each"
+            chances = DraftModel().offer([], None, most).chances
+            advice = "Choose a smaller draft_model, or none: its weights and KV cache take memory even so"
+        if self._always or any(
+            (1 + gained) * plain > _LEAST_GAIN * (costs.by_tokens[1 + drafts] + drafts * per_pass)
+            for drafts, gained in enumerate(accumulate(chances), 1)
+        ):
+            log.info("%s.", measured)
+        else:
+            log.warning("%s. That does not pay, so expect no drafts. %s.", measured, advice)
 
     def guesser_for(self, request: Submit) -> Guesser | None:
         """Grammars and penalties need each token before the next can be chosen."""

@@ -21,6 +21,10 @@ class Loop:
     ) -> None:
         self.runner, self.ready = start_runner(load, report, group)
         self._tell_followers = tell_followers
+        speculation = None
+        if self.runner.costs:
+            speculation = Speculation(load.config.speculate, self.runner.costs, load.always_draft)
+            speculation.log_costs()
         self.scheduler = Scheduler(
             self.ready.kv_cache_tokens // PAGE_SIZE,
             self.ready.max_batch_size,
@@ -28,7 +32,7 @@ class Loop:
             load.config.prefix_cache,
             self.runner.decoder.spec.short_context,
             load.config.adapter_slots,
-            Speculation(load.config.speculate, self.runner.costs, load.always_draft) if self.runner.costs else None,
+            speculation,
         )
         self.overlaps = self.runner.device.type != "cpu"  # on a CPU the tokens would only wait
         self.grammars: Grammars | None = None
