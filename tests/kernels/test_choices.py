@@ -3,11 +3,13 @@ import sys
 from functools import partial
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
 from smidgen_kernels.fp8_matmul import tiles as fp8_tiles
 from smidgen_kernels.packed_matmul.tiles import choose, choose_for_experts, rows_covering_choices
+from smidgen_kernels.spare_rows import new_rows, with_spare_rows
 from support.variants import CARDS
 
 CHOICES = {
@@ -25,6 +27,14 @@ def test_the_self_test_reaches_every_choice_within_bounded_memory(choice, card, 
     tested = rows_covering_choices(partial(choice, card), 8192, outputs)
     assert {choice(card, rows, padded) for rows in tested} >= {choice(card, rows, padded) for rows in range(1, 8193)}
     assert max(tested) * outputs <= 1 << 27
+
+
+@pytest.mark.parametrize(("rows", "whole"), [(1, 1), (24, 24), (40, 64), (80, 128), (128, 128), (160, 256), (513, 768)])
+def test_spare_rows_complete_a_tile_and_never_leave_the_tensors_memory(rows, whole):
+    x = new_rows(torch.empty(0), rows, 4, 8).flatten(1)
+    assert (x.shape, with_spare_rows(x).shape) == ((rows, 32), (whole, 32))
+    assert len(with_spare_rows(torch.empty(rows, 32))) == rows
+    assert len(with_spare_rows(torch.empty(rows + 5, 32)[3:-2])) == min(rows + 2, whole)
 
 
 def test_cpu_kernels_compile_where_nothing_can_be_cached():

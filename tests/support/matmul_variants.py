@@ -20,6 +20,7 @@ from smidgen_kernels.packed_matmul.packing import pack, stack
 from smidgen_kernels.packed_matmul.reference import QuantizedMatrix
 from smidgen_kernels.packed_matmul.tiles import expert_tiles_for, tiles_for
 from smidgen_kernels.packed_matmul.triton_kernel import packed_matmul_with
+from smidgen_kernels.spare_rows import new_rows, with_spare_rows
 from support.layer_variants import OperationVariant
 
 # bits, group size and table. Other tables change only constants in the code.
@@ -53,6 +54,14 @@ def random_matrix(target, outputs, inputs, packing, seed=0):
     return QuantizedMatrix(codes, scales, inputs, bits, group_size, None, table, output_scales)
 
 
+def random_inputs(target, rows, inputs):
+    """With NaNs in their spare rows."""
+    values = target.random(rows, inputs)
+    x = new_rows(values, rows, inputs)
+    with_spare_rows(x).fill_(torch.nan)
+    return x.copy_(values)
+
+
 def product_of(x, matrix):
     return x.float() @ (matrix.float() if isinstance(matrix, torch.Tensor) else matrix.dequantize()).T
 
@@ -79,7 +88,7 @@ class PackedVariant:
         return f"packed-{self.tile.rows}x{self.tile.outputs}-{self.packing}"
 
     def launch(self, target, rows=1, outputs=64, inputs=128, split=1, gate=None):
-        matrix, x = random_matrix(target, outputs, inputs, self.packing), target.random(rows, inputs)
+        matrix, x = random_matrix(target, outputs, inputs, self.packing), random_inputs(target, rows, inputs)
         return packed_matmul_with(x, pack(matrix, target.dtype, gate), target.gpu, self.tile, split), x, matrix
 
     def check(self, target):
@@ -120,7 +129,7 @@ class GluonVariant:
     def launch(self, target, rows=1, outputs=64, inputs=128):
         from smidgen_kernels.packed_matmul.gluon_kernel import tall_packed_matmul
 
-        matrix, x = random_matrix(target, outputs, inputs, self.packing), target.random(rows, inputs)
+        matrix, x = random_matrix(target, outputs, inputs, self.packing), random_inputs(target, rows, inputs)
         return tall_packed_matmul(x, pack(matrix, target.dtype, self.gate), target.gpu), x, matrix
 
     def check(self, target):

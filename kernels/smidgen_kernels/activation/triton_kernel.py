@@ -4,6 +4,7 @@ import triton.language as tl
 
 from smidgen_kernels.activation.reference import Activation
 from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div
+from smidgen_kernels.spare_rows import new_rows
 
 BLOCK = 1024
 
@@ -38,6 +39,6 @@ def _activate(
 
 def activate(x: torch.Tensor, activation: Activation, gpu: Gpu) -> torch.Tensor:
     rows, width = len(x), x.shape[1] // (1 + activation.gated)
-    y = x.new_empty(rows, width)
+    y = new_rows(x, rows, width)
     _activate[rows, ceil_div(width, BLOCK)](x, y, width, *activation, BLOCK, **gpu.chaining)
     return y

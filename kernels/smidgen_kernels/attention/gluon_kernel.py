@@ -8,6 +8,7 @@ from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.gpu import Gpu
 from smidgen_kernels.norm.reference import Norm
 from smidgen_kernels.paging import PagedBatch
+from smidgen_kernels.spare_rows import new_rows
 
 
 def attention(
@@ -18,7 +19,7 @@ def attention(
     scoring: Scoring,
     gpu: Gpu,
 ) -> torch.Tensor:
-    out, (tokens, heads, head_size) = torch.empty_like(queries), queries.shape
+    out, (tokens, heads, head_size) = new_rows(queries, *queries.shape), queries.shape
     if batch.singles:
         if tiles.suits_page_kernel(heads // cache.shape[3], head_size, batch.page_size, bool(scoring.cap)):
             gluon_singles.attend_singles(queries, cache, cache_scales, batch, scoring, out, gpu, Rope())
@@ -45,7 +46,7 @@ def rope_and_attend(
 ) -> torch.Tensor:
     """Only for a batch with `distinct_rows`, and heads that `suits_page_kernel` accepts."""
     kv_heads, head_size = cache.shape[3:]
-    out, pairs = qkv.new_empty(len(qkv), qkv.shape[1] // head_size - 2 * kv_heads, head_size), rotation.shape[2]
+    out, pairs = new_rows(qkv, len(qkv), qkv.shape[1] // head_size - 2 * kv_heads, head_size), rotation.shape[2]
     norms, eps = (qk_norm.weight, qk_norm.eps) if qk_norm else (None, 0.0)
     rope = Rope(norms, rotation if pairs else None, rotation_rows, eps, pairs)
     gluon_singles.attend_singles(qkv, cache, cache_scales, batch, scoring, out, gpu, rope)

@@ -5,6 +5,7 @@ from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.attention.singles import attend_singles
 from smidgen_kernels.gpu import Gpu
 from smidgen_kernels.paging import PagedBatch
+from smidgen_kernels.spare_rows import new_rows
 
 
 def attention(
@@ -15,7 +16,7 @@ def attention(
     scoring: Scoring,
     gpu: Gpu,
 ) -> torch.Tensor:
-    out = torch.empty_like(queries)
+    out = new_rows(queries, *queries.shape)
     if batch.singles:
         attend_singles(queries, cache, cache_scales, batch, scoring, out, gpu)
     if batch.singles < len(queries):

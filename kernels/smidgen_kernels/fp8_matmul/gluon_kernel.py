@@ -21,6 +21,7 @@ from smidgen_kernels.packed_matmul.ring import (
     tma_load,
 )
 from smidgen_kernels.packed_matmul.tiles import Tile
+from smidgen_kernels.spare_rows import with_spare_rows
 
 
 @gluon.jit
@@ -138,7 +139,7 @@ def multiply_with(x: Rounded, matrix: PackedMatrix, gpu: Gpu, tile: Tile) -> tor
     y = x.codes.new_empty(rows, ceil_div(matrix.outputs, 16) * 16, dtype=x.dtype)
     row_tiles, output_tiles = ceil_div(rows, tile.rows), ceil_div(y.shape[1], 2 * block_width)
     _tall_fp8_matmul[(min(gpu.processors, row_tiles * output_tiles),)](
-        descriptor(x.codes, tile.rows, 128), descriptor(matrix.codes, 64, 128),
+        descriptor(with_spare_rows(x.codes), tile.rows, 128), descriptor(matrix.codes, 64, 128),
         descriptor(y, min(tile.rows, 8192 // block_width), block_width), x.scales, matrix.scales, x.scales.shape[1],
         row_tiles, output_tiles, inputs // 128, *GATES[matrix.gate], tile.stages, maxnreg=168, launch_pdl=True,
     )  # fmt: skip

@@ -9,6 +9,7 @@ import triton.language as tl
 from smidgen_kernels.fp8_matmul import reference
 from smidgen_kernels.fp8_matmul.packing import PackedMatrix
 from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div, power_of_two
+from smidgen_kernels.spare_rows import new_rows
 
 BLOCK, LARGEST = tl.constexpr(reference.BLOCK), tl.constexpr(reference.LARGEST)
 SMALLEST_SCALE = tl.constexpr(reference.SMALLEST_SCALE)
@@ -53,7 +54,7 @@ def round_rows(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> Rounded:
 
 def round_rows_with(x: torch.Tensor, gpu: Gpu, static_scale: float | None = None, blocked: bool = False) -> Rounded:
     rows, used_blocks = len(x), ceil_div(x.shape[1], reference.BLOCK)
-    codes = x.new_empty(rows, used_blocks * reference.BLOCK, dtype=torch.float8_e4m3fn)
+    codes = new_rows(x, rows, used_blocks * reference.BLOCK, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(used_blocks if blocked else 1, ceil_div(rows, 16) * 16, dtype=torch.float32)
     blocks = max(8, power_of_two(used_blocks))
     _round_rows[(rows,)](

@@ -12,6 +12,7 @@ from smidgen_kernels.fp8_matmul.tiles import choose
 from smidgen_kernels.gpu import Gpu, ceil_div
 from smidgen_kernels.packed_matmul.output import GATES, finish, place_tile, room_for_parts
 from smidgen_kernels.packed_matmul.tiles import Tile
+from smidgen_kernels.spare_rows import with_spare_rows
 
 PREFETCHED_BYTES = tl.constexpr(256)  # of each row of weights, while the kernel before this one ends
 
@@ -90,7 +91,7 @@ def multiply_with(x: Rounded, matrix: PackedMatrix, gpu: Gpu, tile: Tile, split:
     tiles = ceil_div(rows, tile.rows) * ceil_div(width * (2 if matrix.gate else 1), tile.outputs)
     operands = [
         TensorDescriptor.from_tensor(codes, [height, tile.depth]) if gpu.is_hopper else codes
-        for codes, height in ((x.codes, tile.rows), (matrix.codes, tile.outputs))
+        for codes, height in ((with_spare_rows(x.codes), tile.rows), (matrix.codes, tile.outputs))
     ]
     _fp8_matmul[tiles, split](
         *operands, matrix.codes, x.scales, matrix.scales, y, *room_for_parts(y, tile, tiles, split),

@@ -18,6 +18,7 @@ from smidgen_kernels.gpu import Gpu, ceil_div
 from smidgen_kernels.packed_matmul.expansion import expand, side_by_side
 from smidgen_kernels.packed_matmul.output import GATES, place_tile
 from smidgen_kernels.packed_matmul.ring import await_stores, descriptor, ring_barriers, sync_warpgroup, tma_load
+from smidgen_kernels.spare_rows import with_spare_rows
 
 WORDS = gl.constexpr(
     gl.DistributedLinearLayout(
@@ -187,7 +188,7 @@ def fp8_over_4_bits(x: torch.Tensor, matrix: NarrowMatrix, gpu: Gpu, height: int
     y = x.new_empty(len(x), ceil_div(matrix.outputs, 16) * 16)
     row_tiles, output_tiles = ceil_div(len(x), height), ceil_div(y.shape[1], 2 * block_width)
     _tall_fp8_over_4_bits[(min(gpu.processors, row_tiles * output_tiles),)](
-        descriptor(rounded.codes, height, 128), descriptor(packed.codes.flatten(0, 2), 128, 16),
+        descriptor(with_spare_rows(rounded.codes), height, 128), descriptor(packed.codes.flatten(0, 2), 128, 16),
         descriptor(packed.groups.flatten(), 128), descriptor(y, min(height, 8192 // block_width), block_width),
         rounded.scales, matrix.scales, rounded.scales.shape[1], row_tiles, output_tiles, packed.codes.shape[1] // 2,
         len(matrix.scales), *GATES[matrix.gate], packed.span, matrix.coding, maxnreg=168, launch_pdl=True,

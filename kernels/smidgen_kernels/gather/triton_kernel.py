@@ -3,6 +3,7 @@ import triton
 import triton.language as tl
 
 from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div
+from smidgen_kernels.spare_rows import new_rows
 
 BLOCK = 2048
 
@@ -24,7 +25,7 @@ def _gather_columns(
 
 
 def gather_columns(x: torch.Tensor, order: torch.Tensor, gpu: Gpu) -> torch.Tensor:
-    y = x.new_empty(len(x), len(order))
+    y = new_rows(x, len(x), len(order))
     grid = (len(x), ceil_div(len(order), BLOCK))
     _gather_columns[grid](x, order, y, x.shape[1], len(order), BLOCK, num_warps=16, **gpu.chaining)
     return y

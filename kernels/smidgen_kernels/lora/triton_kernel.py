@@ -14,6 +14,7 @@ from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div
 from smidgen_kernels.lora import layout
 from smidgen_kernels.lora.layout import Site
 from smidgen_kernels.packed_matmul.output import GATES, open_gate
+from smidgen_kernels.spare_rows import new_rows
 
 TOKENS, RANKS = tl.constexpr(layout.TILE_TOKENS), tl.constexpr(layout.ALIGNMENT)
 PARTS, ENTRY = tl.constexpr(layout.PARTS), tl.constexpr(layout.ENTRY)
@@ -192,7 +193,7 @@ def add_lora(x: torch.Tensor, y: torch.Tensor, site: Site, tiles: torch.Tensor, 
     _lora_down[count, len(widths), split](
         x, *slots, site.inputs, capacity, max_rank, int(not (is_few and site.may_read_early)), **gpu.chaining
     )
-    gated = y.new_empty(len(y), widths[0]) if site.gate else None
+    gated = new_rows(y, len(y), widths[0]) if site.gate else None
     blocks = sum(ceil_div(width, OUTPUTS.value) for width in (widths[:1] if site.gate else widths))
     _lora_up[count, blocks](
         y, gated, *slots, *(*widths, 0)[:2], y.shape[1], capacity, max_rank, split, *GATES[site.gate], **gpu.chaining

@@ -4,6 +4,7 @@ import triton.language as tl
 
 from smidgen_kernels.gpu import Gpu, await_inputs, power_of_two
 from smidgen_kernels.norm.reference import Norm
+from smidgen_kernels.spare_rows import new_rows
 
 
 @triton.jit
@@ -56,7 +57,7 @@ def add_norm(
     order: torch.Tensor | None,
     gpu: Gpu,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    normed, total = torch.empty_like(x), torch.empty_like(x)
+    normed, total = new_rows(x, *x.shape), torch.empty_like(x)
     rows, width = x.shape
     block = max(1024, power_of_two(width))
     _add_norm[(rows,)](

@@ -24,6 +24,7 @@ from smidgen_kernels.packed_matmul.ring import (
     sync_warpgroup,
     tma_load,
 )
+from smidgen_kernels.spare_rows import with_spare_rows
 
 ROWS = gl.constexpr(tiles.TALL_ROWS)
 BAND = gl.constexpr(8)
@@ -148,7 +149,8 @@ def tall_packed_matmul(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> torch
         width = 32 if matrix.gate else 64  # of y, for one warpgroup
         row_tiles, output_tiles = ceil_div(len(x), tiles.TALL_ROWS), ceil_div(y.shape[1], 2 * width)
         _tall_packed_matmul[(min(gpu.processors, row_tiles * output_tiles),)](
-            descriptor(x, tiles.TALL_ROWS, 64), descriptor(matrix.codes.flatten(0, 2), 64, 4 * matrix.bits),
+            descriptor(with_spare_rows(x), tiles.TALL_ROWS, 64),
+            descriptor(matrix.codes.flatten(0, 2), 64, 4 * matrix.bits),
             descriptor(matrix.groups.flatten(), 128), descriptor(y, tiles.TALL_ROWS, width),
             row_tiles, output_tiles, matrix.codes.shape[1], matrix.groups.shape[1], *GATES[matrix.gate],
             matrix.bits, matrix.span, matrix.coding, maxnreg=168, launch_pdl=True,

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from smidgen_kernels.gpu import arrival_counters, arrives_last, ceil_div
 from smidgen_kernels.packed_matmul.tiles import Tile
+from smidgen_kernels.spare_rows import new_rows
 
 # Both functions are x * sigmoid(x * (linear + cubic * x * x)), so one kernel serves them, and no gate at all.
 GATES = {None: (0.0, 0.0), "silu": (1.0, 0.0), "gelu_tanh": (1.5957691216, 0.0713548163)}
@@ -108,6 +109,6 @@ def with_aligned_rows(
     x: torch.Tensor, outputs: int, launch: Callable[[torch.Tensor, torch.Tensor], None]
 ) -> torch.Tensor:
     """Calls launch(x, y) with widths that are multiples of 16: accesses are wide, and odd shapes need no variant."""
-    y = x.new_empty(len(x), ceil_div(outputs, 16) * 16)
+    y = new_rows(x, len(x), ceil_div(outputs, 16) * 16)
     launch(F.pad(x, (0, -x.shape[1] % 16)) if x.shape[1] % 16 else x, y)
     return y if y.shape[1] == outputs else y[:, :outputs].contiguous()
