@@ -51,7 +51,7 @@ class Matmul:
 
     @property
     def is_chained(self) -> bool:
-        """Whether it is one of our GPU kernels, which let the next start only once they have their own inputs."""
+        """Whether it is one of our GPU kernels. Before an adapter, they let it start once they have their inputs."""
         return hasattr(self.matrix, "before_lora")
 
     def before_lora(self) -> "Matmul":

@@ -11,6 +11,7 @@ from smidgen_kernels.packed_matmul.expansion import expand, scales_of, side_by_s
 from smidgen_kernels.packed_matmul.output import GATES, finish, place_tile, room_for_parts, with_aligned_rows
 from smidgen_kernels.packed_matmul.packing import PackedMatrix
 from smidgen_kernels.packed_matmul.tiles import Tile, choose, choose_for_experts
+from smidgen_kernels.spare_rows import with_spare_rows
 
 
 @triton.jit
@@ -122,6 +123,10 @@ def _packed_matmul(
     codes = CODES + (n // 64 * strip + n % 64 * (4 * BITS))[:, None] + tl.arange(0, 4 * BITS)[None, :]
     if CHAINED:
         claim_registers(REGISTERS)
+        # The next kernel's programs then take each place as it comes free. After other tiles they would crowd onto the
+        # few processors that have room now, so they start after the loop.
+        if REGISTERS is not None and STARTS is None and before_lora == 0:
+            gdc_launch_dependents()
         # Weights can travel while the kernel before this one ends. More than two steps' worth slowed that one down.
         for index in tl.static_range(BLOCK_N // 64):
             start = CODES + (first_output // 64 + index) * strip + first_step * STEP_WORDS
@@ -151,7 +156,7 @@ def _packed_matmul(
             scales = scales_of(tl.load(GROUPS + n + step * DEPTH // SPAN * padded_outputs), DTYPE)
             product += tl.dot(weights, x) * scales.to(tl.float32)[:, None]
     if CHAINED:
-        gdc_launch_dependents()  # any earlier, and the next kernel's programs crowd onto the few free processors
+        gdc_launch_dependents()
     finish(product, (Y, m, end_row, first_output, width, linear, cubic), PARTS, ARRIVALS, MAX_SPLIT)
 
 
@@ -177,7 +182,8 @@ def packed_matmul_with(
         # Dense weights are so large that half a step, and fewer of them, fill the shared memory.
         depth, stages = (64, min(4, tile.stages)) if matrix.coding == "dense" else (tile.depth, tile.stages)
         _packed_matmul[tiles, split](
-            TensorDescriptor.from_tensor(x, [tile.rows, depth]) if tma else x, matrix.codes, matrix.groups, y, starts,
+            TensorDescriptor.from_tensor(with_spare_rows(x), [tile.rows, depth]) if tma else x,
+            matrix.codes, matrix.groups, y, starts,
             *room_for_parts(y, tile, tiles, split), rows, row_tiles, inputs, y.shape[1], matrix.groups.shape[-1],
             matrix.codes.shape[-3] * 64 // depth, experts, *GATES[matrix.gate], int(matrix.before_lora),
             matrix.bits, matrix.span, matrix.coding, tile.rows, tile.outputs, max(128, power_of_two(experts)), depth,
