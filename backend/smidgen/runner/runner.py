@@ -8,7 +8,7 @@ import torch
 
 from smidgen.model.decoder import Decoder
 from smidgen.ops import INVALID_TOKEN
-from smidgen.ops.acceptance import ACCEPT, REJECTED
+from smidgen.ops.acceptance import REJECTED
 from smidgen.runner.adapters import Adapters
 from smidgen.runner.drafter import Drafter
 from smidgen.runner.graphs import Amend, shift_rows_of
@@ -39,9 +39,7 @@ class Runner:
         self.model = PagedModel(decoder, self._rows, adapters)
         self._drafter = Drafter(draft, decoder.spec, max_context, self._rows, self._sampler) if draft else None
         if most_verified and self.group.rank == 0:
-            decoder.ops.accept = decoder.ops._selector.choose(
-                ACCEPT, None
-            )  # its self-test must not wait for the first draft
+            _ = decoder.ops.accept  # its self-test must not wait for the first draft
         self.costs: StepCosts | None = None  # for speculation, once they have been measured
         self.hidden = torch.empty(0)  # of the last step's tokens
         self._slots: list[int] | None = None  # likewise, if any has an adapter
