@@ -23,6 +23,22 @@ def test_early_workers_go_to_the_first_model_and_no_other_is_left(tmp_path):
     worker.process.wait()
 
 
+def test_early_workers_that_a_failed_model_leaves_end_with_the_loading(tmp_path):
+    script = f"""
+import psutil
+from smidgen import ModelConfig, Predictor
+from smidgen.engine.placement import early_workers
+from smidgen.server.dataplane import DataPlane
+from smidgen.server.loading import load_all
+plane = DataPlane([Predictor("first", ModelConfig(model={str(tmp_path / "absent")!r}))], {{}})
+with early_workers(1):
+    load_all(plane)
+    print(list(plane.failures), psutil.Process().children())
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert result.stdout == "['first'] []\n"
+
+
 def test_reading_ahead_is_bounded(tmp_path, monkeypatch):
     stopped = threading.Event()
     assert read_ahead.read_ahead(tmp_path, stopped) == 0

@@ -64,8 +64,13 @@ def early_workers(count: int) -> Iterator[None]:
     try:
         yield
     finally:
-        while worker := _take_early():
-            _discard(*worker)
+        discard_early_workers()
+
+
+def discard_early_workers() -> None:
+    """Those that no model has taken."""
+    while worker := _take_early():
+        _discard(*worker)
 
 
 def _new_worker() -> tuple[ChildProcess, socket.socket]:

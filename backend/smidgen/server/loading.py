@@ -3,6 +3,7 @@
 import logging
 import time
 
+from smidgen.engine.placement import discard_early_workers
 from smidgen.errors import EngineError, SmidgenError
 from smidgen.plan.for_server import plan_for_server
 from smidgen.plan.report import Outcome
@@ -32,6 +33,7 @@ def load_all(dataplane: DataPlane) -> None:
             predictor.engine.close()
             dataplane.failures[predictor.name] = error
         dataplane.loading.discard(predictor.name)
+    discard_early_workers()  # they were started for the first model, which may have failed without them
 
 
 def _follow(predictor: Predictor, outcome: Outcome) -> None:
