@@ -20,6 +20,7 @@ Text = Annotated[str, Field(min_length=1)]
 MAX_ADAPTER_NAME = 255
 MAX_STEP_TOKENS = 32768
 MAX_DRAFTS = 15
+_FP8_IN_FULL = ("fp8_e4m3", "fp8_e4m3fn")  # as vLLM and TGI have it
 _NAMES_AND_PATHS = ("model", "draft_model", "adapter_sources", "default_adapter")
 
 
@@ -111,6 +112,11 @@ class ModelConfig(Settings):
             return value
         kind = cls.model_fields[str(info.field_name)].annotation
         return spelt_as(value.strip(), get_args(kind) if get_origin(kind) is Literal else ())
+
+    @field_validator("kv_cache_dtype", mode="before")
+    @classmethod
+    def _accept_the_full_name(cls, value: Any) -> Any:
+        return "fp8" if spelt_as(str(value), _FP8_IN_FULL) in _FP8_IN_FULL else value
 
     @field_validator("model", "draft_model", mode="before")
     @classmethod

@@ -126,9 +126,10 @@ def test_whole_starts(theirs, ours):
     "line",
     [
         "serve a/b --speculate 3 --kv-cache-dtype fp8",
+        "serve --fp8-activations --kv-cache-dtype fp8_e4m3 a/b --speculate 3",
         "--model-id a/b --speculate 3 --kv_cache_dtype fp8_e4m3",
         "SPECULATE=3 KV_CACHE_DTYPE=fp8_e4m3fn --model-id a/b",
-        "SPECULATE=5 KV_CACHE_DTYPE=fp8_e5m2 --model-id a/b --speculate 3 --kv-cache-dtype fp8",
+        "SPECULATE=99 KV_CACHE_DTYPE=fp8_e5m2 --model-id a/b --speculate 3 --kv-cache-dtype fp8",
     ],
 )
 def test_flags_that_are_both_theirs_and_ours_take_effect(line):
@@ -177,7 +178,7 @@ def test_their_start_takes_every_gpu_unless_it_is_told_otherwise(gpus, tmp_path)
     [
         ("--rope-scaling dynamic", "--rope-scaling dynamic: not supported"),
         ("ROPE_FACTOR=2", "ROPE_FACTOR=2: not supported"),
-        ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype fp8_e5m2: not supported"),
+        ("KV_CACHE_DTYPE=fp8_e5m2", "KV_CACHE_DTYPE=fp8_e5m2: kv_cache_dtype must be one of auto, fp8"),
         ("--quantize exl2", "--quantize exl2: not supported"),
         ("HF_MODEL_QUANTIZE=bitsandbytes-fp4", "HF_MODEL_QUANTIZE=bitsandbytes-fp4: not supported"),
         ("--quantize gtpq", "--quantize gtpq: must be one of awq, gptq"),

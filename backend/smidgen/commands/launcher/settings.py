@@ -26,7 +26,7 @@ class Gathered:
         if "api_key_file" in own_flags:
             self._values[KEY_VARIABLE] = self._values["api_key_file"]
             self._own.add(KEY_VARIABLE)
-        self._replaced_variables: set[str] = set()
+        self._replaced_variables = set(map(variable_of, own_flags))
         self.adapters: list[str] = []
         self.notes: list[str] = []
 

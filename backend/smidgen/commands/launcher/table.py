@@ -144,16 +144,10 @@ _QUANTIZE = {
     "fp8-kv": lambda _: Effect({"quantization": "fp8", "kv_cache_dtype": "fp8"}),
     **dict.fromkeys(("exl2", "marlin", "hqq-4bit", "hqq-3bit", "hqq-2bit"), _NO_SUCH_FORMAT),
 }
-# The flag is ours too, and vLLM's.
-_KV_CACHE_DTYPE = {
-    "auto": sets("kv_cache_dtype"),
-    **dict.fromkeys(("fp8", "fp8-e4m3", "fp8-e4m3fn"), fixes("kv_cache_dtype", "fp8")),
-    "fp8-e5m2": refused("the FP8 cache is e4m3; use fp8_e4m3fn"),
-}
 
 # A row has names of one meaning. A flag is also a variable in upper case, unless _NOT_VARIABLES has it.
-# --revision, --dtype, --speculate, --max-batch-size and --max-concurrent-requests are our own flags too, so only their
-# variables are here.
+# --revision, --dtype, --kv-cache-dtype, --speculate, --max-batch-size and --max-concurrent-requests are our own flags
+# too, so only their variables are here.
 _ROWS: dict[str, Rule] = {
     # The model
     "--model-id HF_MODEL_ID": _model,
@@ -163,7 +157,7 @@ _ROWS: dict[str, Rule] = {
     "--source --adapter-source --default-adapter-source --preloaded-adapter-source": _source,
     "--trust-remote-code HF_MODEL_TRUST_REMOTE_CODE": unneeded("a repository's code is never run"),
     "--rope-scaling --rope-factor": refused("set rope_scaling in the model's config.json"),
-    "--kv-cache-dtype": by_value(_KV_CACHE_DTYPE),
+    "KV_CACHE_DTYPE": sets("kv_cache_dtype"),
     "--tokenizer-config-path": refused("put that file in the model's folder, as tokenizer_config.json"),
     "--weights-cache-override": refused("give the folder of the weights as --model-id"),
     "--embedding-dim --embedding-model": refused("only text generation is served"),
