@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 import pytest
 from google.protobuf import text_format
@@ -94,6 +95,24 @@ def test_speculation_and_the_fp8_cache(read, caplog, arguments, keys):
     assert ("without effect: speculative_config.prompt_lookup_max" in caplog.text) == ("lookup_max" in str(arguments))
 
 
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"speculative_config": {"method": "eagle3", "model": "o/d"}}, "speculation by eagle3 is not supported"),
+        ({"speculative_model": "o/EAGLE-8B", "num_speculative_tokens": 2}, "speculation by eagle is not supported"),
+        ({"speculative_config": DRAFT | {"model": "o/8b-accelerator"}}, "by mlp_speculator is not supported"),
+        ({"speculative_config": {"method": "ngram"}}, "speculation needs num_speculative_tokens"),
+        ({"num_speculative_tokens": 2}, "speculation needs .* a model"),
+        ({"speculative_config": LOOKUP | {"num_speculative_tokens": 99}}, "speculate must be .* 15"),
+        ({"speculative_config": LOOKUP, "speculative_model": "o/d"}, "speculative_config excludes"),
+        ({"speculative_config": "ngram"}, "speculative_config must be a JSON object"),
+    ],
+)
+def test_speculation_that_we_cannot_follow_is_left_out_with_a_warning(read, caplog, arguments, cause):
+    assert keys_of(read(**arguments)) == keys_of(ModelConfig(model="org/v1"))
+    assert re.search(f"WARNING .*{cause}.* served without speculation", caplog.text)
+
+
 def test_a_crowded_config_pbtxt(read, caplog):
     text_format.Parse(CROWDED, model_config_pb2.ModelConfig())  # Triton would read it
     caplog.set_level(logging.INFO)
@@ -167,14 +186,6 @@ def test_a_flag_overrides_even_a_wrong_value(read):
         ({"max_model_len": "long"}, "model.json: max_model_len: max_context must be a whole number"),
         ({"quantization": "gguf"}, "quantization must be one of"),
         ({"kv_cache_dtype": "fp8_e5m2"}, "kv_cache_dtype must be one of auto, fp8, not 'fp8_e5m2'"),
-        ({"speculative_config": {"method": "eagle3", "model": "o/d"}}, "speculation by eagle3 is not supported"),
-        ({"speculative_model": "o/EAGLE-8B", "num_speculative_tokens": 2}, "speculation by eagle is not supported"),
-        ({"speculative_config": {"method": "ngram"}}, "speculation needs num_speculative_tokens"),
-        ({"num_speculative_tokens": 2}, "speculation needs .* a model"),
-        ({"speculative_config": LOOKUP | {"num_speculative_tokens": 99}}, "speculate must be .* 15"),
-        ({"speculative_config": LOOKUP | {"rejection_sample_method": "synthetic"}}, "not supported as 'synthetic'"),
-        ({"speculative_config": LOOKUP, "speculative_model": "o/d"}, "speculative_config excludes"),
-        ({"speculative_config": "ngram"}, "speculative_config must be a JSON object"),
         ({"rope_scaling": {"factor": 4}}, "rope_scaling is not supported"),
         ({"pipeline_parallel_size": 2}, "pipeline_parallel_size is not supported"),
         ({"load_format": "dummy"}, "load_format is not supported"),

@@ -40,7 +40,6 @@ _KEYS = {
 }
 _VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
-    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
     "max_model_len": {"-1": None, "auto": None},
     # vLLM names a kernel along with the format.
     "quantization": {"awq_marlin": "awq", "gptq_marlin": "gptq", "gptq_bitblas": "gptq", "moe_wna16": "auto"},
@@ -106,11 +105,10 @@ def read_arguments(file: Path, overridden: Collection[str]) -> dict[str, Any]:
     try:
         _check_supported(given)
         keys = _mapped(given, file, overridden)
-        speculation, tuning = ({}, []) if "speculate" in overridden else vllm_speculation.speculation_keys(given)
-        keys |= {key: _checked(key, value, "speculative decoding") for key, value in speculation.items()}
         has_adapters = _flag(given, "enable_lora")
     except ConfigError as error:
         raise ConfigError(f"{file}: {error}") from None
+    speculation, tuning = ({}, []) if "speculate" in overridden else _speculation(given, file)
     adapters = file.with_name(_ADAPTERS_FILE)
     if has_adapters and "adapters" not in overridden:
         keys["adapters"] = _checked("adapters", _read(adapters), str(adapters))
@@ -119,7 +117,17 @@ def read_arguments(file: Path, overridden: Collection[str]) -> dict[str, Any]:
     if needless := [name for name in given if name in _NEEDLESS] + tuning:
         notes = (f"{name} (use {_INSTEAD[name]})" if name in _INSTEAD else name for name in needless)
         log.info("%s: not needed here, and so without effect: %s", file, ", ".join(notes))
-    return keys
+    return keys | speculation
+
+
+def _speculation(given: dict[str, Any], file: Path) -> tuple[dict[str, Any], list[str]]:
+    """It changes no answer, so settings that we cannot follow do not keep a model from serving."""
+    try:
+        keys, tuning = vllm_speculation.speculation_keys(given)
+        return {key: _checked(key, value, key) for key, value in keys.items()}, tuning
+    except ConfigError as error:
+        log.warning("%s: %s. The model is served without speculation, unless --speculate is given", file, error)
+        return {}, []
 
 
 def _read(file: Path) -> dict[str, Any]:

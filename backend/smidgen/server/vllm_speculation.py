@@ -9,8 +9,8 @@ from smidgen.errors import ConfigError
 ARGUMENTS = ("speculative_config", "speculative_model", "num_speculative_tokens")
 
 _BY_LOOKUP = ("ngram", "[ngram]", "ngram_gpu")
-_TRAINED_HEADS = ("eagle", "medusa")  # they are no language models, and their names say so
-_WAY_OUT = "; --speculate takes the place of these arguments, and 0 turns speculation off"
+# They are no language models, and a word in their names says so.
+_TRAINED_HEADS = {"eagle": "eagle", "medusa": "medusa", "-accelerator": "mlp_speculator"}
 
 
 def speculation_keys(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
@@ -26,11 +26,9 @@ def speculation_keys(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     model, count = settings.pop("model", None), settings.pop("num_speculative_tokens", None)
     method = settings.pop("method", None) or _method_for(str(model))
     if method not in (*_BY_LOOKUP, "draft_model"):
-        raise ConfigError(f"speculation by {method!s:.50} is not supported, only by ngram or draft_model{_WAY_OUT}")
-    if (way := settings.pop("rejection_sample_method", "standard")) != "standard":
-        raise ConfigError(f"rejection_sample_method is not supported as {reprlib.repr(way)}{_WAY_OUT}")
+        raise ConfigError(f"speculation by {method!s:.50} is not supported, only by ngram or draft_model")
     if not count or not (model or method in _BY_LOOKUP):
-        raise ConfigError(f"speculation needs num_speculative_tokens, and a model or the method ngram{_WAY_OUT}")
+        raise ConfigError("speculation needs num_speculative_tokens, and a model or the method ngram")
     if "revision" in settings and not is_written_as_path(str(model)):
         model = f"{model}@{settings.pop('revision')}"
     keys = {"speculate": count} | ({} if method in _BY_LOOKUP else {"draft_model": model})
@@ -41,4 +39,4 @@ def _method_for(model: str) -> str:
     if model in _BY_LOOKUP:
         return model
     name = model.rstrip("/").rpartition("/")[2].lower()
-    return next((head for head in _TRAINED_HEADS if head in name), "draft_model")
+    return next((method for word, method in _TRAINED_HEADS.items() if word in name), "draft_model")
