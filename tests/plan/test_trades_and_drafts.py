@@ -52,6 +52,12 @@ def test_a_key_that_cannot_take_effect_is_refused(model, gpu, keys, cause):
     assert outcome.plan is None and cause in str(outcome.error)
 
 
+@pytest.mark.parametrize("disabled", ["gluon", "fp8_over_4_bits", "int_matmul"])
+def test_a_plan_says_when_fp8_activations_have_no_kernel(disabled):
+    [said] = plan_of(COMMITTED / FOUR_BITS, "h100", fp8_activations=True, disable_kernels=disabled).plan.trades
+    assert "has no effect" in said
+
+
 def test_the_headers_show_the_cache_scales(tmp_path):
     folder, name = copy_committed(FOUR_BITS, tmp_path), "model.layers.0.self_attn.{}_scale"
     edit_tensors(folder, {name.format("k"): torch.tensor(0.05)})

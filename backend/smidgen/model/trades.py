@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 NO_CACHE_SCALES = "the checkpoint has no scales for it, so they are 1.0, and keys and values beyond 448 are clipped"
 HEAD_IS_QUANTIZED = "the checkpoint's head is quantized already, and stays as it is"
+NO_FP8_KERNEL = "fp8_activations has no effect: no 4-bit layer has a kernel for it"
 FP8_ACTIVATIONS_ON_A_CPU = "on a CPU that is slower, and only shows how the output would change"
 _HEAD_ROWS_AT_ONCE = 8192  # rounding takes float32 copies, which for a whole head are gigabytes
 
@@ -58,7 +59,7 @@ def log_cache_scales(checkpoint: Checkpoint, layers: Sequence[str], target: Targ
 
 def log_fp8_activations(ops: Ops, has_experts: bool) -> None:
     if FP8_OVER_4_BITS.name not in ops.kernels:
-        log.warning("fp8_activations has no effect: no 4-bit layer has a kernel for it.")
+        log.warning("%s.", NO_FP8_KERNEL)
     elif ops.target.device.type == "cpu":
         log.warning("4-bit layers multiply in FP8 in large steps; %s.", FP8_ACTIVATIONS_ON_A_CPU)
     else:

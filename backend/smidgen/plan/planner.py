@@ -80,7 +80,7 @@ class Planner:
             device_bytes=sizing.memory,
             memory_fraction=fraction,
             kernels={name: "+".join(sorted(kinds)) for name, kinds in sorted(sizing.kernels.chosen.items())},
-            trades=described_trades(self._config, self._model, self._machine),
+            trades=described_trades(self._config, self._model, self._machine, sizing.kernels.chosen),
             ranks=sizing.ranks(pages),
             max_batch_size=sizing.requests,
             max_step_tokens=sizing.step_tokens,

@@ -1,12 +1,14 @@
 """Whether the trades that a config asks for can take effect, and what each then does."""
 
+from collections.abc import Container
+
 import torch
 
 from smidgen.config import ModelConfig
 from smidgen.errors import ConfigError
 from smidgen.model.spec import ModelSpec
-from smidgen.model.trades import FP8_ACTIVATIONS_ON_A_CPU, HEAD_IS_QUANTIZED, NO_CACHE_SCALES
-from smidgen.ops.fp8_over_4_bits import FEWEST_FP8_ROWS, has_4_bits
+from smidgen.model.trades import FP8_ACTIVATIONS_ON_A_CPU, HEAD_IS_QUANTIZED, NO_CACHE_SCALES, NO_FP8_KERNEL
+from smidgen.ops.fp8_over_4_bits import FEWEST_FP8_ROWS, FP8_OVER_4_BITS, has_4_bits
 from smidgen.plan.limits import dtype_for, step_limits_for
 from smidgen.plan.machine import Machine
 from smidgen.plan.outline import ModelOutline
@@ -15,9 +17,9 @@ _FP8_CAPABILITY = 89
 
 
 def require_fit_device(config: ModelConfig, spec: ModelSpec, machine: Machine) -> None:
-    card, keys = machine.card, {"kv_cache_dtype: fp8": config.kv_cache_dtype == "fp8"}
-    keys["fp8_activations"] = config.fp8_activations
-    if card and card.capability < _FP8_CAPABILITY and (key := next(filter(keys.get, keys), None)):
+    card, has_fp8_cache = machine.card, config.kv_cache_dtype == "fp8"
+    if card and card.capability < _FP8_CAPABILITY and (has_fp8_cache or config.fp8_activations):
+        key = "kv_cache_dtype: fp8" if has_fp8_cache else "fp8_activations"
         raise ConfigError(
             f"{key} needs a GPU of compute capability 8.9 or later, and {card.name} has {card.capability / 10}"
         )
@@ -38,12 +40,15 @@ def require_4_bit_layers(config: ModelConfig, model: ModelOutline) -> None:
         raise ConfigError(f"fp8_activations is for 4-bit layers outside the experts, and {config.model} has none")
 
 
-def described_trades(config: ModelConfig, model: ModelOutline, machine: Machine) -> list[str]:
+def described_trades(config: ModelConfig, model: ModelOutline, machine: Machine, kernels: Container[str]) -> list[str]:
+    """`kernels` has the operations that would run."""
     lines = []
     if config.kv_cache_dtype == "fp8":
         scales = "with the checkpoint's scales" if model.has_cache_scales else f"but {NO_CACHE_SCALES}"
         lines.append(f"the KV cache is FP8, {scales}")
-    if config.fp8_activations:
+    if config.fp8_activations and FP8_OVER_4_BITS.name not in kernels:
+        lines.append(NO_FP8_KERNEL)
+    elif config.fp8_activations:
         line = f"4-bit layers multiply in FP8 in steps of {FEWEST_FP8_ROWS} tokens or more"
         line += "; experts do not" * any(layer.experts for layer in model.layers)
         lines.append(line if machine.card else f"{line}; {FP8_ACTIVATIONS_ON_A_CPU}")
