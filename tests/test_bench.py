@@ -132,6 +132,12 @@ def test_a_failed_run_leaves_plots_as_they_were(tmp_path):
     assert [path.read_text() for path in tmp_path.glob("*.svg")] == ["kept"]
 
 
+@pytest.mark.parametrize("flags", ["--adapters a=./b", "--draft-model a/b", "--ray-address auto"])
+def test_trades_refuse_settings_that_they_would_not_use(tiny_llama, flags, capsys):
+    assert main(["bench", str(tiny_llama), "--trades", *flags.split()]) == 1
+    assert "--trades runs one rank" in capsys.readouterr().err
+
+
 def test_flags_for_random_weights_are_not_ignored_on_a_checkpoint(tiny_llama, capsys):
     assert main(["bench", str(tiny_llama), "--bits", "8"]) == 1
     assert "go with --shape" in capsys.readouterr().err
@@ -149,6 +155,8 @@ def test_flags_for_random_weights_are_not_ignored_on_a_checkpoint(tiny_llama, ca
         ("--trades", "a real model"),
         ("--verify-drafts 16", "at most 15"),
         ("--verify-drafts 4 --speculate 4", "no --speculate"),
+        ("--first-rank-of 2 --draft-model a/b", "no --speculate"),
+        ("--attention --runs 1", "--runs does not go with --attention"),
         ("--plot plot.png", "must end in .svg"),
         ("--plot no/such/folder/plot.svg", "cannot write no/such/folder/plot.svg: No such file"),
         ("--streams 2 --plot plot.svg", "no other workload"),

@@ -27,8 +27,14 @@ def measure_trades(config: ModelConfig, folder: Path) -> dict[str, dict[str, Any
     """By trade, a `Quality` and the `baseline`, which is the quantization of both runs."""
     if given := [key for key, value in TRADES.items() if getattr(config, key) == value]:
         raise ConfigError(f"--trades tries each trade in turn, so it does not go with {given[0]}")
-    if config.tensor_parallel > 1 or config.speculate:
-        raise ConfigError("--trades runs one rank, and does not speculate")
+    if (
+        config.tensor_parallel > 1
+        or config.ray_address
+        or config.uses_adapters
+        or config.speculate
+        or config.draft_model
+    ):
+        raise ConfigError("--trades runs one rank on this machine, without adapters or speculation")
     spec = read_spec(folder)
     context = min(SAMPLE_TOKENS, config.max_context or spec.max_context)
     samples, report = _samples(folder, context, spec.vocab_size), {}

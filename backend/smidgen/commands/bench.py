@@ -92,18 +92,21 @@ def _refuse_unused_flags(args: argparse.Namespace, scheme: dict[str, Any]) -> No
     extras = any(getattr(args, name) for name in EXTRA_WORKLOADS)
     workloads, settings = args.batch != BATCHES or extras, config_overrides(args)
     others = workloads or args.streams or args.first_rank_of or args.lora_rank
-    if args.attention and (args.model or others or args.chat_tasks or args.trades or args.runs != RUNS):
+    if args.runs != RUNS and (args.attention or args.trades):
+        raise ConfigError(f"--runs does not go with {'--attention' if args.attention else '--trades'}")
+    if args.attention and (args.model or others or args.chat_tasks or args.trades):
         raise ConfigError("--attention goes with --shape, and with no workload but --kernels")
     if args.attention and not args.kernels and (scheme or settings):
         raise ConfigError("--attention takes no format and no model settings")
     if args.chat_tasks and (args.shape or others or args.trades):
         raise ConfigError("--chat-tasks goes with a real chat model, not --shape, and with no other workload")
-    if args.trades and (args.shape or others or args.runs != RUNS):
+    if args.trades and (args.shape or others):
         raise ConfigError("--trades goes with a real model, not --shape, and with no other workload")
     if args.verify_drafts > MAX_DRAFTS:
         raise ConfigError(f"--verify-drafts must be at most {MAX_DRAFTS}, not {args.verify_drafts}")
-    if args.verify_drafts and settings.keys() & {"speculate", "draft_model"}:
-        raise ConfigError("--verify-drafts compares with plain steps, so it goes with no --speculate or --draft-model")
+    if (args.verify_drafts or args.first_rank_of) and settings.keys() & {"speculate", "draft_model"}:
+        flag = "--verify-drafts" if args.verify_drafts else "--first-rank-of"
+        raise ConfigError(f"{flag} times plain steps, so it goes with no --speculate or --draft-model")
     if args.lora_rank and (args.model or args.kernels or args.first_rank_of or extras or args.adapters):
         raise ConfigError("--lora-rank goes with --shape, and with no workload but --batch")
     if args.streams and (workloads or args.kernels or args.first_rank_of or args.lora_rank):

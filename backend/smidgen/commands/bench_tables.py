@@ -3,7 +3,7 @@
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 
 def print_kernels(console: Console, report: dict[str, Any]) -> None:
@@ -63,7 +63,8 @@ def print_chat_tasks(console: Console, report: dict[str, Any]) -> None:
 
 def print_trades(console: Console, report: dict[str, Any]) -> None:
     title = f"Over {max((row['tokens'] for row in report.values()), default=0):,} tokens"
-    table = Table("trade", "baseline", "perplexity without", "with", "KL divergence", "same top token", title=title)
+    figures = Column("perplexity\nwithout", no_wrap=True), "with", "KL", "same top token"
+    table = Table(Column("trade", no_wrap=True), "baseline", *figures, title=title)
     for trade, row in report.items():
         perplexities = (f"{row[name]:.3f}" for name in ("original_perplexity", "perplexity"))
         table.add_row(
