@@ -101,6 +101,9 @@ def test_chat_tasks_fail_if_speculation_changes_an_answer(chat_tasks, monkeypatc
     monkeypatch.setattr(speculation._Run, "_take", take_wrongly)
     assert main(chat_tasks) == 1
     assert "speculation changed a greedy answer" in capsys.readouterr().err
+    # FP8 rounding can change one too, so there they are only counted.
+    assert main([*chat_tasks, "--kv-cache-dtype", "fp8", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["editing"]["changed_answers"] == 2
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from smidgen.engine.download import draft_folder, model_folder
 from smidgen.engine.tokenizer import Tokenizer
 from smidgen.errors import ConfigError, EngineError, InvalidRequest
 from smidgen.messages import Load, Outputs, Submit
+from smidgen.ops import Target
 from smidgen.sampling import SamplingParams
 from smidgen.worker.loop import Loop
 
@@ -60,6 +61,11 @@ def _side_by_side(loops: list[Loop], prompt: list[int], stop_ids: frozenset[int]
     return runs
 
 
+def _is_precise(target: Target) -> bool:
+    """In half precision or with FP8 rounding, a near tie can go either way."""
+    return target.dtype == torch.float32 and not (target.fp8_cache or target.fp8_activations)
+
+
 def _time_kind(
     kind: str, loops: list[Loop], prompts: list[list[int]], tokenizer: Tokenizer, runs: int
 ) -> dict[str, Any]:
@@ -71,8 +77,7 @@ def _time_kind(
             samples.append(sum(len(each.tokens) for each in side) / sum(each.seconds for each in side))
         for plain, speculating in pairs:
             counts.update(tokens=len(speculating.tokens), changed=int(plain.tokens != speculating.tokens))
-        # In half precision, a near tie can go either way.
-        if counts["changed"] and loops[0].ready.dtype == "float32":
+        if counts["changed"] and _is_precise(loops[0].runner.decoder.ops.target):
             raise EngineError(f"speculation changed a greedy answer in float32, in the {kind} tasks")
         log.info("%s, run %d: %.3f times as fast", kind.capitalize(), run + 1, rates[-1] / plain_rates[-1])
     after, ratios = loops[1].scheduler.stats(), [rate / plain for rate, plain in zip(rates, plain_rates, strict=True)]

@@ -21,7 +21,7 @@ TEMPERATURE, TOP_P = 0.8, 0.95
 # Mean gap between the log-probabilities of decoding and of one pass. Rounding gives hundredths; a fault, several.
 LOGPROB_LIMIT = 0.2
 # In these operations, rounding can tip a value to the next FP8 number or a token to another expert, which gives tenths.
-STEPPED_OPERATIONS, STEPPED_LOGPROB_LIMIT = {"fp8_matmul", "expert_route"}, 0.6
+STEPPED_OPERATIONS, STEPPED_LOGPROB_LIMIT = {"fp8_matmul", "fp8_over_4_bits", "expert_route"}, 0.6
 
 
 @dataclass
