@@ -208,6 +208,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(line, cause):
 def test_a_start_needs_a_model():
     with pytest.raises(ConfigError, match="no model is named"):
         start_of("serve")
+    with pytest.raises(ConfigError, match="--fp8-activations took 'a/b' as its value"):
+        start_of("serve --fp8-activations a/b")
 
 
 def test_nothing_is_dropped_in_silence():

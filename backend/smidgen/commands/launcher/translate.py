@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from smidgen.commands.launcher.caches import prepare_caches
 from smidgen.commands.launcher.gpus import visible_gpus
 from smidgen.commands.launcher.settings import Gathered
 from smidgen.commands.launcher.table import FLAGS, SWITCHES
+from smidgen.config import ModelConfig
 from smidgen.config_file import find_config_file
 from smidgen.errors import ConfigError
 from smidgen.server.options import GRPC_PORT
@@ -50,6 +51,13 @@ class Start:
             prepare_caches(self.model)
 
 
+def _taken_as_values(own: Mapping[str, object]) -> Iterator[str]:
+    """A switch takes the next word, which may have been meant as the model."""
+    for key, field_info in ModelConfig.model_fields.items():
+        if field_info.annotation is bool and isinstance(word := own.get(key), str):
+            yield f". --{key.replace('_', '-')} took {word!r} as its value; a model goes before it"
+
+
 def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> Start:
     """Names as common as PORT and DTYPE are read only if none of our own flags names the model."""
     as_given = Start(list(arguments))
@@ -82,6 +90,7 @@ def translate(arguments: Sequence[str], environment: Mapping[str, str]) -> Start
         if not settings.get("model"):
             raise ConfigError(
                 "no model is named: give MODEL, --model-dir or --model-id, or set MODEL_ID or HF_MODEL_ID"
+                + "".join(_taken_as_values(own))
             )
         if not has_command:
             settings.default("http_port", 80 if in_image else 3000)
