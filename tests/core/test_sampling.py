@@ -88,6 +88,14 @@ def test_the_kernel_draws_the_references_tokens_at_a_full_vocabulary(device):
     assert ops_on(device, vocab_size).sample(logits, draws).tolist() == sample(logits, draws).tolist()
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_min_p_just_below_1_leaves_the_likeliest_token(device):
+    ones, keys = torch.ones(8), torch.arange(8, dtype=torch.int32)
+    logits = torch.randn(8, 5000, generator=torch.Generator().manual_seed(0))
+    draws = Draws(*(each.to(device) for each in (ones, 0 * keys, 0.9 * ones, 1 - keys * 2.0**-24, keys, keys)))
+    assert ops_on(device, 5000).sample(logits.to(device), draws).tolist() == logits.argmax(1).tolist()
+
+
 def test_penalties_and_bias(core):
     bias = {5: 2.5, 9: -100.0}
     settings = {"repetition_penalty": 1.4, "presence_penalty": 0.3, "frequency_penalty": -0.9, "logit_bias": bias}

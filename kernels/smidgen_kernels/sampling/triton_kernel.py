@@ -175,7 +175,8 @@ def _sample(
     if tl.abs(peak) == INFINITY:
         winner = INVALID_TOKEN
     elif temperature > 0:
-        sharpness, least_scaled = 1 / temperature, tl.where(min_p > 0, _log(tl.maximum(min_p, 1e-37)), -INFINITY)
+        # Not `_log`, which may be above 0 just below 1. No token would then be allowed.
+        sharpness, least_scaled = 1 / temperature, tl.where(min_p > 0, tl.log(tl.maximum(min_p, 1e-37)), -INFINITY)
         scaling, shifts = (peak, sharpness), _scaled(peaks, peak, sharpness)
         winner, mass = _best_token(bests + shifts, winners)[1], tl.sum(masses * tl.exp(shifts))
         kth, rejected = tl.min(leasts), tl.full((), -INFINITY, tl.float32)
