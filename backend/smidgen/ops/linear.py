@@ -16,7 +16,7 @@ from smidgen_kernels.packed_matmul.reference import QuantizedMatrix, packed_matm
 
 WeightType = TypeVar("WeightType", covariant=True)
 Quantized = IntWeight | FloatWeight
-CPU_TEST_ROWS = (1, 3, 33)  # one for each path of the CPU kernels
+CPU_TEST_ROWS = (1, 2, 3, 9, 33)  # one for each path of the CPU kernels
 FUSED_GATES = (Activation("silu", gated=True), Activation("gelu_tanh", gated=True))
 
 
