@@ -14,7 +14,7 @@ LARGEST_FP8 = 448.0
 
 @dataclass(frozen=True)
 class PagedBatch:
-    """First come `singles` tokens of one request each, then chunks: runs of consecutive tokens of one request."""
+    """First come `singles` tokens that each stand alone, then chunks: runs of consecutive tokens of one request."""
 
     positions: torch.Tensor  # int32 [tokens]
     rows: torch.Tensor  # int32 [tokens]: the row of the page table that each token's request has

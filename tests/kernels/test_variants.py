@@ -4,15 +4,18 @@ import itertools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
+from smidgen.ops.layer import ROPE_AND_ATTEND
+from smidgen.ops.selection import compare
 from smidgen_kernels.gpu import Gpu
 from smidgen_kernels.packed_matmul.tiles import expert_tiles_for, tiles_for
-from support.layer_variants import interpretable_layer_variants
+from support.layer_variants import SHAPE, interpretable_layer_variants
 from support.matmul_variants import PACKINGS, ExpertVariant, PackedVariant, lora_variants, routing_variants
 from support.variants import CARDS, all_variants, target_for
 
@@ -25,6 +28,21 @@ def test_on_the_gpu(card, variant, dtype, monkeypatch):
     if not CARDS[card].is_hopper:
         monkeypatch.setenv("DISABLE_MMA_V3", "1")  # even on Hopper, Triton then uses that card's matrix instructions
     variant.check(target_for(card, dtype, "cuda"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_attention_with_rope_reads_no_unwritten_slot(fp8_cache):
+    """Its self-test cannot show this, since that compares the caches too."""
+    if not Gpu.of(torch.device("cuda")).is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    target = replace(target_for("h100", "float16", "cuda"), fp8_cache=fp8_cache)
+    shape, operation = replace(SHAPE, heads=8, head_size=128), ROPE_AND_ATTEND
+    for qkv, norm, cache, scales, batch, *rest in operation.cases(target, shape):
+        expected = operation.reference(target, shape)(qkv, norm, cache.clone(), scales, batch, *rest)
+        for slot in batch.slots.tolist():
+            cache.view(torch.uint8)[:, slot // batch.page_size, slot % batch.page_size :] = 255  # NaNs
+        compare(operation.kernels[0].prepare(target, shape)(qkv, norm, cache, scales, batch, *rest), expected)
 
 
 def interpretable():

@@ -24,6 +24,14 @@ GLUON_ATTENTIONS = {
     "d64-7-heads-window": {"heads": 14, "windowed": (False, True), "qk_norm": True, "unrotated": 16},
     "d128-fp8": {"heads": 6, "head_size": 128, "qk_norm": True},
 }
+# The other layouts of the kernel for single tokens. With rope it compiles alone, which is quicker.
+GLUON_SINGLES = {
+    "d64": {"heads": 8},
+    "d64-fp8-one-kv-head": {"heads": 1, "kv_heads": 1},
+    "d64-8-heads-fp8": {"heads": 16},
+    "d128-7-heads": {"heads": 14, "head_size": 128},
+    "d128-5-heads-fp8": {"heads": 10, "head_size": 128},
+}
 ROPES = {
     "unrotated": {"heads": 48, "kv_heads": 1, "head_size": 128, "unrotated": 128},
     "partial": {"head_size": 128, "unrotated": 32},
@@ -66,8 +74,11 @@ class OperationVariant:
 
 
 def _gluon_attentions():
-    for operation, prefix in ((layer.ATTENTION, "gluon"), (layer.ROPE_AND_ATTEND, "gluon-with-rope")):
-        for label, changes in GLUON_ATTENTIONS.items():
+    for operation, prefix, shapes in (
+        (layer.ATTENTION, "gluon", GLUON_ATTENTIONS),
+        (layer.ROPE_AND_ATTEND, "gluon-with-rope", GLUON_ATTENTIONS | GLUON_SINGLES),
+    ):
+        for label, changes in shapes.items():
             yield OperationVariant(operation, replace(SHAPE, **changes), f"{prefix}-{label}", "fp8" in label, "gluon")
 
 

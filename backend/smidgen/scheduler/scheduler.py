@@ -263,7 +263,7 @@ class Scheduler:
     def _give_tokens(self, sequence: Sequence, count: int, runs: list[tuple[Sequence, int]]) -> int:
         runs.append((sequence, count))
         sequence.computed += count
-        # A layer writes all of a step's keys before any is read, so even this step's requests can share these pages.
+        # This step's requests can share these pages too: `Runner.forward` has their keys written before they are read.
         full_pages = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE
         while self._prefix_cache and sequence.published < full_pages:
             self._pool.publish(sequence.pages[sequence.published], sequence.page_key(sequence.published))

@@ -110,7 +110,7 @@ def attend_chunks(
     gpu: Gpu,
 ) -> None:
     kv_heads, head_size = cache.shape[3:]
-    group, tile = queries.shape[1] // kv_heads, tiles.chunk_tile(gpu, head_size, cache_scales is not None)
+    group, tile = queries.shape[1] // kv_heads, tiles.chunk_tile(gpu, head_size)
     _attend_chunks[(tile_count(batch, group, tile.queries) * kv_heads,)](
         queries, *cache.unbind(), cache_scales, out, batch.positions, batch.rows, batch.page_table,
         batch.chunk_starts, len(batch.chunk_starts) - 1, kv_heads, group, batch.page_table.shape[1],

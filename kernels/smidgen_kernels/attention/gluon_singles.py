@@ -20,6 +20,8 @@ from smidgen_kernels.paging import PagedBatch
 from smidgen_kernels.rope.gluon_heads import load_turns, partners_of, turned
 from smidgen_kernels.rope.triton_kernel import as_stored
 
+MIN_PART, PREFETCHED = gl.constexpr(64), gl.constexpr(128)  # keys of each part
+
 
 class Rope(NamedTuple):
     """What `rope_and_store` takes, as the kernel's arguments."""
@@ -37,7 +39,7 @@ def _prefetch(
 ) -> None:
     """Into L2, where the writes of the kernels that still run will reach it too."""
     if start < end:
-        n = gl.minimum(start + gl.arange(0, 128, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), end - 1)
+        n = gl.minimum(start + gl.arange(0, PREFETCHED, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), end - 1)
         at = (gl.load(pages + n // PAGE_SIZE) * PAGE_SIZE + n % PAGE_SIZE).to(gl.int64) * (KV_HEADS * WORDS)
         for word in gl.static_range(0, WORDS, 32):
             gl.inline_asm_elementwise(
@@ -56,7 +58,7 @@ def _merged(state: gl.tuple, totals: gl.tensor, peaks: gl.tensor, masses: gl.ten
     return total, new_peak, mass * decay + gl.sum(masses * shares, 0, keep_dims=True)
 
 
-@gluon.jit(do_not_specialize=["group", "table_width", "min_part", "prefetched", "window"])
+@gluon.jit(do_not_specialize=["group", "table_width", "window"])
 def _attend_singles_by_pages(
     Q: gl.tensor,
     KEYS: gl.tensor,
@@ -71,8 +73,6 @@ def _attend_singles_by_pages(
     ARRIVALS: gl.tensor,
     group: gl.tensor,
     table_width: gl.tensor,
-    min_part: gl.tensor,
-    prefetched: gl.tensor,
     window: gl.tensor,
     squash: gl.tensor,
     scale: gl.tensor,
@@ -100,7 +100,7 @@ def _attend_singles_by_pages(
     scoring, key_scale, value_scale = with_cache_scales(SCALES, kv_head, KV_HEADS, (window, squash, scale), False)
     scale, oldest = scoring[2], gl.where(window > 0, gl.maximum(position + 1 - window, 0), 0)
     start = oldest // PAGE_SIZE * PAGE_SIZE
-    part_length = gl.cdiv(gl.maximum(gl.cdiv(position + 1 - start, split), min_part), BLOCK) * BLOCK
+    part_length = gl.cdiv(gl.maximum(gl.cdiv(position + 1 - start, split), MIN_PART), BLOCK) * BLOCK
     parts = gl.cdiv(position + 1 - start, part_length)
     if index >= parts:
         return  # with no wait, so that its place is free for the next kernel
@@ -119,7 +119,7 @@ def _attend_singles_by_pages(
     zero = gl.zeros((1, MEMBERS, 1), gl.float32, HEADS)
     nothing = (gl.zeros((1, MEMBERS, HEAD_SIZE), gl.float32, HEADS), zero - 1e30, zero)
     if PAIRS is None:
-        _prefetch(source, table, start, gl.minimum(start + prefetched, end), KV_HEADS, WORDS)
+        _prefetch(source, table, start, gl.minimum(start + PREFETCHED, end), KV_HEADS, WORDS)
         gdc_wait()
         q, state = gl.load(Q + head * HEAD_SIZE + d, is_member, 0.0), nothing
     else:
@@ -181,7 +181,7 @@ def attend_singles(
     _attend_singles_by_pages[kv_heads, batch.singles, plan.split](
         inputs, *cache.view(torch.int16).unbind(), cache_scales, out, batch.positions, batch.rows, batch.page_table,
         out.new_empty(slots, head_size, dtype=torch.float32), out.new_empty(slots, dtype=torch.float32),
-        arrival_counters(out.device), group, batch.page_table.shape[1], plan.min_part, plan.prefetched,
+        arrival_counters(out.device), group, batch.page_table.shape[1],
         *scoring_arguments(scoring), *rope, kv_heads, 4 if group <= 4 else 8, head_size, plan.stages,
         num_warps=plan.warps, launch_pdl=True,
     )  # fmt: skip

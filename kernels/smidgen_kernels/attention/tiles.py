@@ -27,7 +27,7 @@ def single_tile(gpu: Gpu, head_size: int, split: int) -> Tile:
     return Tile(SINGLE_QUERIES, keys if head_size <= 128 else keys // 2, 4, 3)
 
 
-def chunk_tile(gpu: Gpu, head_size: int, fp8_cache: bool) -> Tile:
+def chunk_tile(gpu: Gpu, head_size: int) -> Tile:
     if head_size > 128:
         return Tile(64, 32, 4, 2)
     return Tile(128, 64, 4, 3) if gpu.is_hopper else Tile(64, 64, 4, 2)
@@ -44,14 +44,12 @@ class PagePlan(NamedTuple):
     warps: int
     stages: int  # pages that each warp holds
     split: int
-    min_part: int
-    prefetched: int  # keys of each part
 
 
 def page_plan(gpu: Gpu, programs: int, fp8_cache: bool) -> PagePlan:
     """Few programs wait on latency, so they have more warps. Many gain from sharing a processor."""
     split = max(1, min(MAX_SPLIT, gpu.processors // programs))
-    return PagePlan(4 if programs <= 2 * gpu.processors else 2, 3 if fp8_cache else 2, split, 64, 128)
+    return PagePlan(4 if programs <= 2 * gpu.processors else 2, 3 if fp8_cache else 2, split)
 
 
 def suits_page_kernel(group: int, head_size: int, page_size: int, capped: bool) -> bool:

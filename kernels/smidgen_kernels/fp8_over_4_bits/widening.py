@@ -24,7 +24,7 @@ class NarrowMatrix:
     coding: str  # as in `packed`, but a table is in float16
     outputs: int
     gate: str | None
-    before_lora: bool = False  # it changes nothing here: with this many rows, an adapter's kernel waits anyway
+    before_lora: bool = False  # it changes nothing here: these kernels let no other start before they end
 
     @property
     def nbytes(self) -> int:
