@@ -23,7 +23,8 @@ def new_rows(like: torch.Tensor, rows: int, *shape: int, dtype: torch.dtype | No
 
 def with_spare_rows(x: torch.Tensor) -> torch.Tensor:
     """The matrix x and the rows that complete its last tile, as far as its memory has them."""
-    if (whole := _in_whole_tiles(len(x))) == len(x):
+    rows, width = x.shape
+    if (whole := _in_whole_tiles(rows)) == rows:
         return x
     present = (x.untyped_storage().nbytes() // x.element_size() - x.storage_offset()) // x.stride(0)
-    return x.as_strided((min(whole, present), x.shape[1]), x.stride())
+    return x.as_strided((min(whole, present), width), x.stride())

@@ -14,13 +14,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from smidgen_kernels.attention.chunks import place_tile, tile_count
 from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.attention.softmax import scoring_arguments, weigh
 from smidgen_kernels.gpu import Gpu, await_inputs
-from smidgen_kernels.packed_matmul.ring import ring_barriers, sync_warpgroup, tma_load
+from smidgen_kernels.packed_matmul.ring import descriptor, ring_barriers, sync_warpgroup, tma_load
 from smidgen_kernels.paging import PagedBatch
 
 PAIRS, KEYS, STAGES = gl.constexpr(128), gl.constexpr(128), gl.constexpr(3)
@@ -215,8 +214,8 @@ def attend_chunks(
 ) -> None:
     _, pages, page_size, kv_heads, head_size = cache.shape
     group = queries.shape[1] // kv_heads
-    tiles, layout = tile_count(batch, group, PAIRS.value) * kv_heads, gl.NVMMASharedLayout(128, 16, 3)
-    by_pages = TensorDescriptor.from_tensor(cache.view(2 * pages, page_size, -1), [1, page_size, STRIP.value], layout)
+    tiles = tile_count(batch, group, PAIRS.value) * kv_heads
+    by_pages = descriptor(cache.view(2 * pages, page_size, -1), 1, page_size, STRIP.value)
     # Short tiles gain from a program that copies for its next one. Long ones are better handed out as programs end.
     are_long = len(queries) - batch.singles >= LONG_CHUNK * (len(batch.chunk_starts) - 1)
     _attend_chunks_by_pages[(tiles if are_long else min(tiles, gpu.processors),)](

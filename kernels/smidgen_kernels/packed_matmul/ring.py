@@ -1,5 +1,7 @@
 """What the Gluon kernels share: one warp copies steps into a ring of buffers, and two warpgroups multiply them."""
 
+import functools
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -12,6 +14,7 @@ from smidgen_kernels.packed_matmul.output import gated
 sync_warpgroup = getattr(gl, "barrier", None) or gl.thread_barrier
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+_shared_layout = functools.cache(gl.NVMMASharedLayout)  # making one takes microseconds
 
 
 @gluon.jit
@@ -53,5 +56,5 @@ def await_stores() -> None:
 
 def descriptor(tensor: torch.Tensor, *block: int) -> TensorDescriptor:
     swizzle = block[-1] * tensor.element_size() if len(block) > 1 else 0
-    layout = gl.NVMMASharedLayout(swizzle, 8 * tensor.element_size(), len(block))
+    layout = _shared_layout(swizzle, 8 * tensor.element_size(), len(block))
     return TensorDescriptor.from_tensor(tensor, list(block), layout)
