@@ -23,6 +23,7 @@ from smidgen_kernels.cpu_tiles import (
     emitted,
     expand_row,
 )
+from smidgen_kernels.packed_matmul.cpu_one_row import multiply_one
 from smidgen_kernels.packed_matmul.reference import QuantizedMatrix
 
 WORDS = ir.VectorType(ir.IntType(32), LANES)
@@ -128,7 +129,10 @@ def _expand(rows: Any, first: int, codes: Any, scales: Any, zeros: Any, table: A
 
 
 def packed_matmul(x: torch.Tensor, matrix: PackedMatrix) -> torch.Tensor:
-    arrays, (outputs, groups, _) = matrix.arrays, matrix.arrays.codes.shape
+    arrays, (outputs, groups, width) = matrix.arrays, matrix.arrays.codes.shape
+    if len(x) == 1 and arrays.zeros is not None:
+        multiply = multiply_one(matrix.group_size, width)
+        return torch.from_numpy(multiply(x.numpy(), arrays.codes.view(np.uint8), arrays.scales, arrays.zeros))
     inputs, padded = x.shape[1], groups * matrix.group_size
     if len(x) <= FEW_ROWS:
         y = np.empty((len(x), outputs), np.float32)
