@@ -9,7 +9,19 @@ import torch
 
 from smidgen import ConfigError, EngineError, ModelConfig, kernel_names
 from smidgen.messages import Load
-from smidgen.ops import experts, fp8, layer, linear, lora, sampling, selection, selector, verdicts
+from smidgen.ops import (
+    acceptance,
+    experts,
+    fp8,
+    fp8_over_4_bits,
+    layer,
+    linear,
+    lora,
+    sampling,
+    selection,
+    selector,
+    verdicts,
+)
 from smidgen.ops.late_compiles import report_late_compiles
 from smidgen.runner.startup import start_runner
 from support.core import Core
@@ -17,8 +29,10 @@ from support.models import write_llama
 
 
 def test_every_kernel_has_a_name_that_the_config_knows():
-    values = [value for module in (experts, fp8, layer, linear, lora, sampling) for value in vars(module).values()]
+    modules = (acceptance, experts, fp8, fp8_over_4_bits, layer, linear, lora, sampling)
+    values = [value for module in modules for value in vars(module).values()]
     operations = [value for value in values if isinstance(value, selection.Operation)]
+    operations.remove(layer.ROPE_AND_ATTEND)  # it goes by the name of attention's Gluon kernel
     assert {each.name: tuple(kernel.name for kernel in each.kernels) for each in operations} == kernel_names.OPERATIONS
 
 

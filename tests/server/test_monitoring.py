@@ -104,7 +104,7 @@ def test_the_docs_name_every_metric(server):
     page = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
     names = {sample.name for sample in server.samples() if sample.name.startswith("smidgen_")}
     names = {name.removesuffix("_bucket").removesuffix("_count").removesuffix("_sum") for name in names}
-    assert len(names) == 17 and not [name for name in names if f"`{name}`" not in page]
+    assert len(names) == 20 and not [name for name in names if f"`{name}`" not in page]
 
 
 def test_metadata_shows_the_model_as_loaded(server, client):
