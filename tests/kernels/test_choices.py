@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from smidgen_kernels.fp8_matmul import tiles as fp8_tiles
-from smidgen_kernels.packed_matmul.tiles import choose, choose_for_experts, rows_covering_choices
+from smidgen_kernels.packed_matmul.tiles import choose, choose_for_experts, rows_covering_choices, tiles_for
 from smidgen_kernels.spare_rows import new_rows, with_spare_rows
 from support.variants import CARDS
 
@@ -27,6 +27,15 @@ def test_the_self_test_reaches_every_choice_within_bounded_memory(choice, card, 
     tested = rows_covering_choices(partial(choice, card), 8192, outputs)
     assert {choice(card, rows, padded) for rows in tested} >= {choice(card, rows, padded) for rows in range(1, 8193)}
     assert max(tested) * outputs <= 1 << 27
+
+
+@pytest.mark.parametrize("rows", [1, 8, 17, 32])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "resident"), [(14336, 8192, 2), (2560, 8192, 2), (8192, 7168, 3), (6144, 4096, 3)]
+)
+def test_a_tile_has_room_for_three_on_a_processor_only_where_two_are_too_few(rows, outputs, inputs, resident):
+    tile, _split = choose(CARDS["h100"], rows, outputs, inputs)
+    assert tile.resident == resident and tile in tiles_for(CARDS["h100"])
 
 
 @pytest.mark.parametrize(("rows", "whole"), [(1, 1), (24, 24), (40, 64), (80, 128), (128, 128), (160, 256), (513, 768)])

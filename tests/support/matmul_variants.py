@@ -85,7 +85,7 @@ class PackedVariant:
     packing: str
 
     def __str__(self):
-        return f"packed-{self.tile.rows}x{self.tile.outputs}-{self.packing}"
+        return f"packed-{self.tile.rows}x{self.tile.outputs}x{self.tile.resident}-{self.packing}"
 
     def launch(self, target, rows=1, outputs=64, inputs=128, split=1, gate=None):
         matrix, x = random_matrix(target, outputs, inputs, self.packing), random_inputs(target, rows, inputs)

@@ -38,6 +38,11 @@ HOPPER_TILES = (
     Tile(128, 64, 128, 3, 4, 2),
     Tile(TALL_ROWS, 64, 64, 3, 1, 2),
 )
+# In their place, where two programs on each processor are all that there are. With room for three, some processors
+# would get three and others none, which made such a matmul a third longer.
+_TWO_TO_A_PROCESSOR = {
+    tile: tile._replace(stages=6, resident=2, registers=176) for tile in HOPPER_TILES if tile.resident == 3
+}
 # These fit the 99 KB of shared memory that an A10G or an L4 gives to a block.
 PORTABLE_TILES = (
     Tile(16, 64, 128, 4, 6, 3),
@@ -52,7 +57,8 @@ _TALL_TILE_GAIN = 1.15  # its speed over that of the tile before it, when both f
 
 
 def tiles_for(gpu: Gpu) -> tuple[Tile, ...]:
-    return HOPPER_TILES if gpu.is_hopper else PORTABLE_TILES
+    """All that `choose` can give."""
+    return (*HOPPER_TILES, *_TWO_TO_A_PROCESSOR.values()) if gpu.is_hopper else PORTABLE_TILES
 
 
 def expert_tiles_for(gpu: Gpu) -> tuple[Tile, ...]:
@@ -79,7 +85,9 @@ def choose_among(tiles: tuple[Tile, ...], gpu: Gpu, rows: int, outputs: int, inp
 
 @functools.lru_cache(maxsize=1 << 16)
 def choose(gpu: Gpu, rows: int, outputs: int, inputs: int) -> tuple[Tile, int]:
-    return choose_among(tiles_for(gpu), gpu, rows, outputs, inputs)
+    tile, split = choose_among(HOPPER_TILES if gpu.is_hopper else PORTABLE_TILES, gpu, rows, outputs, inputs)
+    are_few = ceil_div(outputs, tile.outputs) * split <= 2 * gpu.processors
+    return _TWO_TO_A_PROCESSOR.get(tile, tile) if are_few else tile, split
 
 
 @functools.lru_cache(maxsize=1 << 16)
