@@ -44,10 +44,10 @@ def marked_spare(*arguments):
     mark("loaded")
     return spare_gpu_bytes(*arguments)
 
-def marked_allocate(runner, pages, sizes):
-    if not sizes:
+def marked_allocate(runner, pages, *sizes):
+    if not any(sizes):
         mark("sizing step")
-    allocate_cache(runner, pages, sizes)
+    allocate_cache(runner, pages, *sizes)
 
 memory._spare_gpu_bytes, startup.Runner.allocate_cache = marked_spare, marked_allocate
 mark("context")

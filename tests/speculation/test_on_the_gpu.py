@@ -33,7 +33,7 @@ def test_greedy_tokens_are_the_likeliest_by_transformers(served, draft, with_ada
     with mock.patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as launched:
         answers = core.run([(prompt, settings) for prompt in prompts])
     assert compiled == core.ready.fallbacks == []
-    assert launched.call_count <= 2  # the prompts, in each model; all else is replayed
+    assert launched.call_count == 0
     for prompt, answer in zip(prompts, answers, strict=True):
         logits = model(torch.tensor([prompt + answer.tokens[:-1]])).logits[0, len(prompt) - 1 :]
         chosen = range(60), answer.tokens

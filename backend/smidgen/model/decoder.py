@@ -1,6 +1,6 @@
 """The decoder: token ids and a paged cache in, hidden states and logits out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,8 @@ from smidgen.model.projection import Mlp, Projection
 from smidgen.model.sharding import Shard, part_of
 from smidgen.model.spec import ModelSpec
 from smidgen.ops import Norm, Ops, PagedBatch, Scoring
+
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, PagedBatch, Scoring], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -77,10 +79,12 @@ class Decoder:
         rotation_rows: torch.Tensor,
         caches: Sequence[torch.Tensor],
         adapting: Adapting | None,
+        attend: Attend | None = None,
     ) -> torch.Tensor:
         """The last hidden state of each token. Their keys and values are written to `caches`, one for each layer.
 
         `rotation_rows` are the positions, plus the spec's `short_context` in a sequence that is longer than that.
+        `attend` takes the place of the operation `attention`, which a batch with distinct rows may not use.
         """
         ops, x, branch_weight = self.ops, self._embed(tokens, batch.positions, adapting), None
         residual = torch.zeros_like(x)
@@ -91,7 +95,7 @@ class Decoder:
                 attended = ops.rope_and_attend(layer.qkv(normed, adapting), *of_rope, layer.scoring)
             else:
                 queries = ops.rope_and_store(layer.qkv(normed, adapting), *of_rope)
-                attended = ops.attention(queries, cache, layer.cache_scales, batch, layer.scoring)
+                attended = (attend or ops.attention)(queries, cache, layer.cache_scales, batch, layer.scoring)
             attended = layer.output(attended.flatten(1), adapting)
             if not self.spec.is_parallel:
                 x, residual, branch_weight = self.group.all_reduce(attended), total, layer.attention_branch_weight

@@ -1,5 +1,7 @@
 """The limits that follow from the device and its memory. The worker and the plan both take them from here."""
 
+from typing import NamedTuple
+
 import torch
 
 from smidgen.config import ModelConfig
@@ -10,6 +12,12 @@ from smidgen.step import PAGE_SIZE
 
 UNMEASURED_GPU_BYTES = 2**29  # kept free for graph objects, and kernels that libraries load on first use
 _LARGE_GPU_BYTES = 60 * 2**30
+
+
+class StepLimits(NamedTuple):
+    requests: int
+    tokens: int
+    prompt_graph_tokens: int  # beyond about so many, the GPU takes longer to run a step than the host to launch it
 
 
 def dtype_for(config: ModelConfig, spec: ModelSpec, capability: int | None) -> torch.dtype:
@@ -24,21 +32,21 @@ def dtype_for(config: ModelConfig, spec: ModelSpec, capability: int | None) -> t
     return torch.bfloat16 if has_bfloat16 and spec.dtype != "float16" else torch.float16
 
 
-def step_limits_for(config: ModelConfig, gpu_bytes: int | None) -> tuple[int, int]:
+def step_limits_for(config: ModelConfig, gpu_bytes: int | None) -> StepLimits:
     """The most requests and tokens in a step. Larger steps gain little speed, and hold up every stream."""
     if gpu_bytes is None:
-        requests, tokens = 32, 256
+        requests, tokens, in_graphs = 32, 256, 0
     elif gpu_bytes > _LARGE_GPU_BYTES:
-        requests, tokens = 1024, 8192
+        requests, tokens, in_graphs = 1024, 8192, 1024
     else:
-        requests, tokens = 256, 2048
+        requests, tokens, in_graphs = 256, 2048, 256
     if config.max_step_tokens and config.max_step_tokens < (config.max_batch_size or 0):
         raise ConfigError(
             f"max_batch_size ({config.max_batch_size}) must be at most max_step_tokens ({config.max_step_tokens}): "
             "each running request needs a token in every step"
         )
     tokens = config.max_step_tokens or max(tokens, config.max_batch_size or 0)
-    return min(config.max_batch_size or requests, tokens), tokens
+    return StepLimits(min(config.max_batch_size or requests, tokens), tokens, min(in_graphs, tokens))
 
 
 def wanted_context(config: ModelConfig, spec: ModelSpec) -> int:
@@ -70,6 +78,6 @@ def choose_dtype(config: ModelConfig, spec: ModelSpec, group: Group) -> torch.dt
     return dtype_for(config, spec, group.smallest(10 * torch.cuda.get_device_capability(group.device)[0]))
 
 
-def step_limits(config: ModelConfig, device: torch.device) -> tuple[int, int]:
+def step_limits(config: ModelConfig, device: torch.device) -> StepLimits:
     on_gpu = device.type == "cuda"
     return step_limits_for(config, torch.cuda.get_device_properties(device).total_memory if on_gpu else None)

@@ -18,8 +18,8 @@ from smidgen.plan.rank_weights import RankWeights
 from smidgen.plan.report import RankPlan, gib
 from smidgen.plan.shares import Need
 from smidgen.plan.workspace import step_bytes
+from smidgen.runner.decode_graphs import decode_graph_sizes
 from smidgen.runner.drafter import draft_context
-from smidgen.runner.graphs import graph_sizes
 from smidgen.runner.timing import most_verified
 from smidgen.step import PAGE_SIZE
 
@@ -57,7 +57,8 @@ class Sizing:
         spec, card = model.spec, machine.card
         self.model, self.config, self.machine, self.memory = model, config, machine, machine.memory
         self.context = wanted_context(config, spec)
-        self.requests, self.step_tokens = step_limits_for(config, card.memory if card else None)
+        limits = step_limits_for(config, card.memory if card else None)
+        self.requests, self.step_tokens, self._prompt_graph_tokens = limits
         self.dtype = dtype_for(config, spec, card.capability if card else None)
         target = AbsentTarget(
             torch.device(machine.kind),
@@ -155,13 +156,14 @@ class Sizing:
         tokens = min(self.step_tokens, self.requests * self.context)
         verified = most_verified(config, self.requests, self.step_tokens, weights.target.device)
         sampled = max(self.requests, verified)
-        step = step_bytes(weights, draft, sampled, tokens, uses_graphs * sampled)
+        graph_rows = (sampled, self._prompt_graph_tokens) if uses_graphs else None
+        step = step_bytes(weights, draft, sampled, tokens, graph_rows)
         slack = slack_bytes(nbytes)
-        # Each of the other graphs keeps its result.
+        # Each of the other decode graphs keeps its result.
         graphs = (
             uses_graphs
             * (1 + config.uses_adapters)
-            * (sum(graph_sizes(self.requests)[:-1]) + sum(graph_sizes(verified)))
+            * (sum(decode_graph_sizes(self.requests)[:-1]) + sum(decode_graph_sizes(verified)))
         )
         context = CONTEXT_BYTES_PER_PROCESSOR * card.processors + LIBRARY_BYTES + NCCL_BYTES * (shard.size > 1)
         workspace = step + graphs * spec.hidden_size * itemsize

@@ -63,6 +63,11 @@ class _Replay:
             _x = self._mlp(layer, tokens)
         return (hidden(), hidden())[0]
 
+    def prompt_buffers(self, tokens: int) -> list[Held]:
+        """PromptGraphs.__init__"""
+        spec, heads = self._weights.spec, len(self._weights.shard.heads)
+        return [self._new(tokens, width) for width in (spec.hidden_size, heads * spec.head_size)]
+
     def logits(self, rows: int) -> Held | None:
         """Decoder.logits"""
         weights, shard = self._weights, self._weights.shard
@@ -95,13 +100,21 @@ class _Replay:
             _chosen = (mask(), floats())[-1]
 
 
-def step_bytes(weights: RankWeights, draft: RankWeights | None, sampled: int, tokens: int, graph_rows: int) -> int:
-    """With the pool of each model's largest graph, which the smaller ones share. Without graphs, `graph_rows` is 0."""
-    step, pools = _Replay(weights, Allocator()), 0
-    for each in filter(None, (weights, draft)) if graph_rows else ():
-        _Replay(each, step.allocator).forward(graph_rows)  # the run before it is recorded
-        _Replay(each, pool := Allocator()).forward(graph_rows)
-        pools += pool.reserved
+def step_bytes(
+    weights: RankWeights, draft: RankWeights | None, sampled: int, tokens: int, graph_rows: tuple[int, int] | None
+) -> int:
+    """With each model's pool for its graphs. `graph_rows` are those of the largest decode graph and prompt graph."""
+    step, pools, held = _Replay(weights, Allocator()), 0, []
+    for each in filter(None, (weights, draft)):
+        if graph_rows:
+            launched, recorded = _Replay(each, step.allocator), _Replay(each, Allocator())
+            decode_rows, prompt_rows = graph_rows
+            launched.forward(decode_rows)  # the run before it is recorded
+            held.append(recorded.forward(decode_rows))
+            held += launched.prompt_buffers(prompt_rows)
+            launched.forward(prompt_rows)
+            recorded.forward(prompt_rows)
+            pools += recorded.allocator.reserved
     _hidden = step.forward(tokens)
     step.score(min(SCORED_AT_ONCE, tokens))
     step.sample(sampled)

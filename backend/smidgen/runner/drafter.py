@@ -43,7 +43,7 @@ class Drafter:
 
     def catch_up(self, step: Step) -> None:
         step.tokens = [min(token, self._vocab_size - 1) for token in step.tokens]
-        if self.model.has_graph(len(step.tokens), is_independent=False):  # a graph is launched much sooner
+        if self.model.has_decode_graph(len(step.tokens), is_independent=False):  # one launch, not two a layer
             runs = list(zip(step.rows, step.starts, step.counts, strict=True))
             rows = [row for row, _, count in runs for _ in range(count)]
             step = _singles(rows, [start + ahead for _, start, count in runs for ahead in range(count)], step.tokens)

@@ -40,9 +40,9 @@ def largest_step(requests: int, tokens: int, max_context: int, adapter_slot: int
     )
 
 
-def _spare_gpu_bytes(runner: Runner, fraction: float, max_context: int) -> int:
+def _spare_gpu_bytes(runner: Runner, fraction: float, max_context: int, prompt_sizes: list[int]) -> int:
     torch.cuda.empty_cache()
-    runner.allocate_cache(0, [runner.most_sampled])
+    runner.allocate_cache(0, [runner.most_sampled], prompt_sizes[-1:])
     slot = 0 if runner.adapters else NO_ADAPTER  # empty, but its step is the larger one
     step = largest_step(runner.max_batch_size, runner.decoder.ops.target.max_tokens, max_context, slot)
     runner.forward(step)
@@ -55,7 +55,7 @@ def _spare_gpu_bytes(runner: Runner, fraction: float, max_context: int) -> int:
     # The allocator still holds what the step needed at its peak.
     free, total = torch.cuda.mem_get_info()
     spare = min(int(total * fraction) - torch.cuda.memory_reserved(), free) - UNMEASURED_GPU_BYTES
-    runner.allocate_cache(0, [])
+    runner.allocate_cache(0, [], [])
     torch.cuda.empty_cache()
     return spare
 
@@ -66,13 +66,18 @@ def _spare_host_bytes(fraction: float, ranks: int) -> int:
     return min(int(total * fraction) - host.process_bytes(), int(free * 0.9 / ranks))
 
 
-def size_cache(runner: Runner, config: ModelConfig, max_context: int, device_share: float) -> tuple[int, int]:
+def size_cache(
+    runner: Runner, config: ModelConfig, max_context: int, prompt_sizes: list[int], device_share: float
+) -> tuple[int, int]:
     """The number of pages, and the longest context that they allow."""
     on_gpu = runner.device.type == "cuda"
     fraction = config.memory_fraction or DEFAULT_FRACTION[runner.device.type] * device_share
     group = runner.group
     share = fraction / group.ranks_on_device
-    spare = _spare_gpu_bytes(runner, share, max_context) if on_gpu else _spare_host_bytes(share, group.ranks_on_device)
+    if on_gpu:
+        spare = _spare_gpu_bytes(runner, share, max_context, prompt_sizes)
+    else:
+        spare = _spare_host_bytes(share, group.ranks_on_device)
     own = max(spare, 0) // (runner.kv_bytes_per_token * PAGE_SIZE)
     fitting = group.smallest(own)
     spare = group.smallest(spare if own == fitting else sys.maxsize)  # of the rank that sets the limit

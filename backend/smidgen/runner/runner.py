@@ -10,8 +10,8 @@ from smidgen.model.decoder import Decoder
 from smidgen.ops import INVALID_TOKEN
 from smidgen.ops.acceptance import REJECTED
 from smidgen.runner.adapters import Adapters
+from smidgen.runner.decode_graphs import Amend, shift_rows_of
 from smidgen.runner.drafter import Drafter
-from smidgen.runner.graphs import Amend, shift_rows_of
 from smidgen.runner.paged_model import PagedModel, Rows
 from smidgen.runner.sampler import Sampler, Verification
 from smidgen.runner.token_filters import AwaitMasks
@@ -56,18 +56,18 @@ class Runner:
     def kv_bytes_per_token(self) -> int:
         return self.model.kv_bytes_per_token + (self._drafter.model.kv_bytes_per_token if self._drafter else 0)
 
-    def allocate_cache(self, pages: int, graph_sizes: list[int]) -> None:
+    def allocate_cache(self, pages: int, decode_sizes: list[int], prompt_sizes: list[int]) -> None:
         """Replace the KV caches, and the graphs, which hold their addresses."""
         self.hidden = torch.empty(0)
 
         def up_to(most: int) -> list[int]:
-            return sorted({min(size, most) for size in graph_sizes} - {0})
+            return sorted({min(size, most) for size in decode_sizes} - {0})
 
         verifying = up_to(self.most_verified)
-        self.model.allocate_cache(pages, {True: up_to(self.max_batch_size), False: verifying})
+        self.model.allocate_cache(pages, {True: up_to(self.max_batch_size), False: verifying}, prompt_sizes)
         if self._drafter:
             drafting = up_to(min(self.max_batch_size, self.most_verified // 2))
-            self._drafter.model.allocate_cache(pages, {True: drafting, False: verifying})
+            self._drafter.model.allocate_cache(pages, {True: drafting, False: verifying}, prompt_sizes)
 
     def forward(self, step: Step) -> None:
         for admission in step.admitted if self.group.rank == 0 else ():

@@ -23,10 +23,11 @@ from smidgen.ops.verdicts import Verdicts, verdicts_path
 from smidgen.plan.in_worker import check_plan
 from smidgen.plan.limits import choose_dtype, step_limits, wanted_context
 from smidgen.runner.adapters import Adapters
+from smidgen.runner.decode_graphs import decode_graph_sizes
 from smidgen.runner.device import choose_device
 from smidgen.runner.drafter import draft_context
-from smidgen.runner.graphs import graph_sizes
 from smidgen.runner.memory import size_cache
+from smidgen.runner.prompt_graphs import prompt_graph_sizes
 from smidgen.runner.runner import Runner
 from smidgen.runner.timing import most_verified, time_steps
 from smidgen.step import PAGE_SIZE
@@ -88,7 +89,7 @@ def start_runner(load: Load, report: Report, group: Group | None = None) -> tupl
     group = group or Group(choose_device(config))
     device = group.device
     Shard.plan(spec, group.size, group.rank)  # a wrong degree is said first
-    max_batch_size, max_step_tokens = map(group.smallest, step_limits(config, device))
+    max_batch_size, max_step_tokens, prompt_graph_tokens = map(group.smallest, step_limits(config, device))
     target = Target(
         device,
         choose_dtype(config, spec, group),
@@ -115,10 +116,12 @@ def start_runner(load: Load, report: Report, group: Group | None = None) -> tupl
         adapters = Adapters(decoder, slots, load.folder, config.quantization)
     verified = most_verified(config, max_batch_size, max_step_tokens, device)
     runner = Runner(decoder, max_batch_size, max_context, adapters, verified, draft)
-    pages, max_context = size_cache(runner, config, max_context, load.device_share)
+    prompt_sizes = prompt_graph_sizes(prompt_graph_tokens)
+    pages, max_context = size_cache(runner, config, max_context, prompt_sizes, load.device_share)
     if device.type == "cuda":
         report(Progress("recording CUDA graphs", 0, 1))
-    runner.allocate_cache(pages, [*graph_sizes(runner.most_sampled), 1 + config.speculate])
+    decode_sizes = [*decode_graph_sizes(runner.most_sampled), 1 + config.speculate]
+    runner.allocate_cache(pages, decode_sizes, prompt_sizes)
     if config.speculate:
         runner.costs = time_steps(runner, config.speculate, max_context, report)
     decoders = [decoder, draft] if draft else [decoder]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from smidgen.model.adapter_slots import AdapterSlots, Adapting
-from smidgen.ops.lora import most_tiles, tiles_of
+from smidgen.runner.recording import AdapterTiles, Recorder
 from smidgen.runner.transfer import staged
 from smidgen.step import Step
 
@@ -18,7 +18,7 @@ Forward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | Non
 Amend = Callable[[torch.Tensor, torch.Tensor], None]
 
 
-def graph_sizes(max_batch_size: int) -> list[int]:
+def decode_graph_sizes(max_batch_size: int) -> list[int]:
     """A step is padded to the next of these."""
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_batch_size, 64)]
     return [size for size in sizes if size < max_batch_size] + [max_batch_size]
@@ -34,20 +34,18 @@ def shift_rows_of(step: Step, tokens: int, padding_row: int) -> list[int]:
 
 
 class DecodeGraphs:
-    """With adapter slots, each size has two graphs, so that a step with no adapter pays nothing for them.
-
-    `sizes` are keyed by whether the tokens are independent: none reads a key that another one of the step writes.
-    """
+    """`sizes` are keyed by whether the tokens are independent: none reads a key that another one of the step writes."""
 
     def __init__(
         self,
         forward: Forward,
+        device: torch.device,
         sizes: dict[bool, list[int]],
         padding_row: int,
-        device: torch.device,
+        recorder: Recorder,
         slots: AdapterSlots | None,
     ) -> None:
-        self._sizes, self._slots = sizes, slots
+        self._sizes = sizes
         kinds = sorted(
             ((size, is_independent) for is_independent, each in sizes.items() for size in each), reverse=True
         )
@@ -55,21 +53,13 @@ class DecodeGraphs:
         self._padding[2:] = padding_row
         self._inputs = torch.from_numpy(self._padding).to(device)
         self.tokens = self._inputs[0]  # of the last run
-        self._tiles = torch.from_numpy(self._tiles_of([], kinds[0][0])).to(device)
+        self._tiles = AdapterTiles(slots, kinds[0][0], device)
         self._graphs: dict[tuple[int, bool, bool], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        for size, is_independent in kinds:  # the smaller graphs reuse the memory of the largest
-            tiles = self._tiles[: len(self._tiles_of([], size))]
-            for adapting in (Adapting(slots, tiles), None) if slots else (None,):
+        for size, is_independent in kinds:
+            for adapting in self._tiles.to_record(size):
                 tokens, positions, rows, shift_rows = self._inputs[:, :size]
                 run = partial(forward, tokens, positions, rows, None if is_independent else shift_rows, adapting)
-                run()  # whatever is set up on first use must not be recorded
-                torch.cuda.synchronize()
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.stream(stream):
-                    graph.capture_begin(pool, capture_error_mode="thread_local")
-                    hidden = run()
-                    graph.capture_end()
+                [graph], hidden = recorder.record(run)
                 self._graphs[size, is_independent, bool(adapting)] = graph, hidden
 
     def fits(self, tokens: int, is_independent: bool) -> bool:
@@ -86,13 +76,7 @@ class DecodeGraphs:
         if amend:
             amend(self._inputs[0, :count], self._inputs[1, :count])
         if slots:
-            tiles = self._tiles_of(slots, size)
-            self._tiles[: len(tiles)].copy_(staged(tiles, self._tiles.device), non_blocking=True)
+            self._tiles.fill(slots, size)
         graph, hidden = self._graphs[size, is_independent, bool(slots)]
         graph.replay()
         return hidden[:count]
-
-    def _tiles_of(self, slots: list[int], size: int) -> np.ndarray:
-        """As many as any step of that size can need. The padding is in none, and its results mean nothing."""
-        count = most_tiles(size, self._slots.count if self._slots else 0)
-        return np.array(tiles_of(slots, count), np.int32)

@@ -1,0 +1,76 @@
+"""Short steps that hold a prompt are replayed in pieces, with attention between them."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from smidgen import ModelConfig
+from smidgen.model.decoder import Decoder
+from smidgen.plan.limits import step_limits, step_limits_for
+from smidgen.runner.prompt_graphs import prompt_graph_sizes
+from support.core import Core, prompt_of
+from support.dense_adapters import DenseAdapters
+from support.models import LIMITS, relative_error, write_llama
+
+SETTINGS = {"dtype": "float16", "max_step_tokens": 2048, "prefix_cache": False}
+
+
+@pytest.mark.parametrize(
+    ("gpu_bytes", "max_step_tokens", "last_sizes"),
+    [
+        (None, None, []),
+        (24 << 30, None, [128, 192, 256]),
+        (80 << 30, None, [768, 896, 1024]),
+        (80 << 30, 130, [64, 128, 130]),
+        (80 << 30, 7, [7]),
+    ],
+)
+def test_the_sizes_follow_the_card_and_the_step(gpu_bytes, max_step_tokens, last_sizes):
+    limits = step_limits_for(ModelConfig(model="any", max_step_tokens=max_step_tokens), gpu_bytes)
+    assert prompt_graph_sizes(limits.prompt_graph_tokens)[-3:] == last_sizes
+
+
+def launched_steps(core, requests):
+    """The answers, and how many tokens each step had that no graph ran."""
+    with mock.patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as launched:
+        return core.run(requests), [len(call.args[1]) for call in launched.call_args_list]
+
+
+def assert_true_logits(model, prompt, answer):
+    expected = model(torch.tensor([prompt + answer.tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    assert relative_error(torch.stack(answer.logits), expected) < LIMITS["float16"]
+
+
+@pytest.mark.gpu
+def test_every_size_equals_transformers_after_any_other(tmp_path):
+    model = write_llama(tmp_path, max_position_embeddings=2048)
+    core = Core(tmp_path, "cuda", **SETTINGS)
+    most = step_limits(ModelConfig(model=tmp_path), torch.device("cuda")).prompt_graph_tokens
+    for length in (most, 2, most + 1, *(size - 1 for size in prompt_graph_sizes(most)[::-1]), 17, 128, 129):
+        prompt = prompt_of(length, length)
+        [answer], launched = launched_steps(core, [(prompt, {"max_tokens": 3})])
+        assert launched == [length] * (length > most)
+        assert_true_logits(model, prompt, answer)
+
+
+@pytest.mark.gpu
+def test_prompts_join_running_requests_with_other_adapters(tmp_path):
+    write_llama(tmp_path / "model")
+    core, dense = (
+        Core(tmp_path / "model", "cuda", max_batch_size=3, adapter_api=True, **SETTINGS),
+        DenseAdapters(tmp_path / "model"),
+    )
+    adapters = {None: None} | {seed: core.load_adapter(dense.write(tmp_path / str(seed), seed)) for seed in (1, 2)}
+    seeds = [None, None, None, None, 1, None, 2, 1, 2, None]
+    requests = [
+        (prompt_of(5 + 37 * index % 80, index), {"max_tokens": 3 + 5 * index % 11, "adapter": adapters[seed]})
+        for index, seed in enumerate(seeds)
+    ]
+    answers, launched = launched_steps(core, requests)
+    assert launched == []
+    for seed, (prompt, _), answer in zip(seeds, requests, answers, strict=True):
+        matrices = dense.matrices(seed, 4) if seed else ()
+        merged = {f"{name}.weight": dense.linears[name] + 2 * up @ down for name, down, up in matrices}
+        assert_true_logits(partial(torch.func.functional_call, dense.model, merged), prompt, answer)
