@@ -6,30 +6,32 @@ from unittest import mock
 import pytest
 import torch
 
-from smidgen import ModelConfig
 from smidgen.model.decoder import Decoder
-from smidgen.plan.limits import step_limits, step_limits_for
-from smidgen.runner.prompt_graphs import prompt_graph_sizes
+from smidgen.plan.limits import gpu_bytes_of, prompt_graph_tokens_for
+from smidgen.runner.prompt_graphs import PromptGraphs, prompt_graph_sizes
 from support.core import Core, prompt_of
 from support.dense_adapters import DenseAdapters
-from support.models import LIMITS, relative_error, write_llama
+from support.models import COMMITTED, LIMITS, relative_error, write_llama
 
 SETTINGS = {"dtype": "float16", "max_step_tokens": 2048, "prefix_cache": False}
 
 
 @pytest.mark.parametrize(
-    ("gpu_bytes", "max_step_tokens", "last_sizes"),
+    ("gpu_bytes", "hidden", "ranks", "largest_step", "last_sizes"),
     [
-        (None, None, []),
-        (24 << 30, None, [128, 192, 256]),
-        (80 << 30, None, [768, 896, 1024]),
-        (80 << 30, 130, [64, 128, 130]),
-        (80 << 30, 7, [7]),
+        (None, 4096, 1, 256, []),
+        (24 << 30, 4096, 1, 2048, [128, 192, 256]),
+        (24 << 30, 16384, 1, 2048, [16, 32, 64]),
+        (80 << 30, 2048, 1, 8192, [768, 896, 1024]),
+        (80 << 30, 8192, 1, 8192, [128, 192, 256]),
+        (80 << 30, 8192, 4, 8192, [768, 896, 1024]),
+        (80 << 30, 4096, 1, 130, [64, 128, 130]),
+        (80 << 30, 4096, 1, 7, [7]),
     ],
 )
-def test_the_sizes_follow_the_card_and_the_step(gpu_bytes, max_step_tokens, last_sizes):
-    limits = step_limits_for(ModelConfig(model="any", max_step_tokens=max_step_tokens), gpu_bytes)
-    assert prompt_graph_sizes(limits.prompt_graph_tokens)[-3:] == last_sizes
+def test_the_sizes_follow_the_card_the_model_and_the_step(gpu_bytes, hidden, ranks, largest_step, last_sizes):
+    most = prompt_graph_tokens_for(mock.Mock(hidden_size=hidden), gpu_bytes, ranks, largest_step)
+    assert prompt_graph_sizes(most)[-3:] == last_sizes
 
 
 def launched_steps(core, requests):
@@ -47,7 +49,7 @@ def assert_true_logits(model, prompt, answer):
 def test_every_size_equals_transformers_after_any_other(tmp_path):
     model = write_llama(tmp_path, max_position_embeddings=2048)
     core = Core(tmp_path, "cuda", **SETTINGS)
-    most = step_limits(ModelConfig(model=tmp_path), torch.device("cuda")).prompt_graph_tokens
+    most = prompt_graph_tokens_for(core.loop.runner.decoder.spec, gpu_bytes_of(torch.device("cuda")), 1, 2048)
     for length in (most, 2, most + 1, *(size - 1 for size in prompt_graph_sizes(most)[::-1]), 17, 128, 129):
         prompt = prompt_of(length, length)
         [answer], launched = launched_steps(core, [(prompt, {"max_tokens": 3})])
@@ -57,7 +59,7 @@ def test_every_size_equals_transformers_after_any_other(tmp_path):
 
 @pytest.mark.gpu
 def test_prompts_join_running_requests_with_other_adapters(tmp_path):
-    write_llama(tmp_path / "model")
+    write_llama(tmp_path / "model", max_position_embeddings=2048)
     core, dense = (
         Core(tmp_path / "model", "cuda", max_batch_size=3, adapter_api=True, **SETTINGS),
         DenseAdapters(tmp_path / "model"),
@@ -68,9 +70,29 @@ def test_prompts_join_running_requests_with_other_adapters(tmp_path):
         (prompt_of(5 + 37 * index % 80, index), {"max_tokens": 3 + 5 * index % 11, "adapter": adapters[seed]})
         for index, seed in enumerate(seeds)
     ]
+    seeds.append(1)
+    requests.append((prompt_of(1100), {"max_tokens": 2, "adapter": adapters[1]}))
     answers, launched = launched_steps(core, requests)
-    assert launched == []
+    assert len(launched) == 1 and launched[0] >= 1100
     for seed, (prompt, _), answer in zip(seeds, requests, answers, strict=True):
         matrices = dense.matrices(seed, 4) if seed else ()
         merged = {f"{name}.weight": dense.linears[name] + 2 * up @ down for name, down, up in matrices}
         assert_true_logits(partial(torch.func.functional_call, dense.model, merged), prompt, answer)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "trades"),
+    [
+        ("ct-llama3-fp8-static", {}),
+        ("fp8-qwen3-block", {"kv_cache_dtype": "fp8"}),
+        ("gptq-qwen3-moe", {}),
+        ("autogptq-llama-4b-g128-legacy", {"fp8_activations": True}),
+    ],
+)
+def test_a_step_with_no_padding_gives_the_same_bits_as_its_launches(name, trades):
+    core, requests = Core(COMMITTED / name, "cuda", **SETTINGS, **trades), [(prompt_of(192), {"max_tokens": 1})]
+    [replayed], none = launched_steps(core, requests)
+    with mock.patch.object(PromptGraphs, "fits", return_value=False):
+        [launched], one = launched_steps(core, requests)
+    assert (none, one) == ([], [192]) and torch.equal(replayed.logits[0], launched.logits[0])

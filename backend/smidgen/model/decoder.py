@@ -84,7 +84,7 @@ class Decoder:
         """The last hidden state of each token. Their keys and values are written to `caches`, one for each layer.
 
         `rotation_rows` are the positions, plus the spec's `short_context` in a sequence that is longer than that.
-        `attend` takes the place of the operation `attention`, which a batch with distinct rows may not use.
+        `attend` takes the place of the operation `attention`, except where one kernel does that and rope.
         """
         ops, x, branch_weight = self.ops, self._embed(tokens, batch.positions, adapting), None
         residual = torch.zeros_like(x)

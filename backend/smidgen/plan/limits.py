@@ -1,7 +1,5 @@
 """The limits that follow from the device and its memory. The worker and the plan both take them from here."""
 
-from typing import NamedTuple
-
 import torch
 
 from smidgen.config import ModelConfig
@@ -12,12 +10,6 @@ from smidgen.step import PAGE_SIZE
 
 UNMEASURED_GPU_BYTES = 2**29  # kept free for graph objects, and kernels that libraries load on first use
 _LARGE_GPU_BYTES = 60 * 2**30
-
-
-class StepLimits(NamedTuple):
-    requests: int
-    tokens: int
-    prompt_graph_tokens: int  # beyond about so many, the GPU takes longer to run a step than the host to launch it
 
 
 def dtype_for(config: ModelConfig, spec: ModelSpec, capability: int | None) -> torch.dtype:
@@ -32,21 +24,30 @@ def dtype_for(config: ModelConfig, spec: ModelSpec, capability: int | None) -> t
     return torch.bfloat16 if has_bfloat16 and spec.dtype != "float16" else torch.float16
 
 
-def step_limits_for(config: ModelConfig, gpu_bytes: int | None) -> StepLimits:
+def step_limits_for(config: ModelConfig, gpu_bytes: int | None) -> tuple[int, int]:
     """The most requests and tokens in a step. Larger steps gain little speed, and hold up every stream."""
     if gpu_bytes is None:
-        requests, tokens, in_graphs = 32, 256, 0
+        requests, tokens = 32, 256
     elif gpu_bytes > _LARGE_GPU_BYTES:
-        requests, tokens, in_graphs = 1024, 8192, 1024
+        requests, tokens = 1024, 8192
     else:
-        requests, tokens, in_graphs = 256, 2048, 256
+        requests, tokens = 256, 2048
     if config.max_step_tokens and config.max_step_tokens < (config.max_batch_size or 0):
         raise ConfigError(
             f"max_batch_size ({config.max_batch_size}) must be at most max_step_tokens ({config.max_step_tokens}): "
             "each running request needs a token in every step"
         )
     tokens = config.max_step_tokens or max(tokens, config.max_batch_size or 0)
-    return StepLimits(min(config.max_batch_size or requests, tokens), tokens, min(in_graphs, tokens))
+    return min(config.max_batch_size or requests, tokens), tokens
+
+
+def prompt_graph_tokens_for(spec: ModelSpec, gpu_bytes: int | None, ranks: int, largest_step: int) -> int:
+    """Beyond about so many tokens, the GPU takes longer to run a layer than the host to launch it."""
+    if gpu_bytes is None:
+        return 0
+    most = 1024 if gpu_bytes > _LARGE_GPU_BYTES else 256  # for an 8B model, whose hidden size is 4096
+    with_as_much_work = most * 4096**2 * ranks // spec.hidden_size**2
+    return min(most, max(64, with_as_much_work // 64 * 64), largest_step)
 
 
 def wanted_context(config: ModelConfig, spec: ModelSpec) -> int:
@@ -78,6 +79,5 @@ def choose_dtype(config: ModelConfig, spec: ModelSpec, group: Group) -> torch.dt
     return dtype_for(config, spec, group.smallest(10 * torch.cuda.get_device_capability(group.device)[0]))
 
 
-def step_limits(config: ModelConfig, device: torch.device) -> StepLimits:
-    on_gpu = device.type == "cuda"
-    return step_limits_for(config, torch.cuda.get_device_properties(device).total_memory if on_gpu else None)
+def gpu_bytes_of(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None

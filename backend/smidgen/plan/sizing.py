@@ -11,7 +11,14 @@ from smidgen.model.sharding import Shard
 from smidgen.model.spec import ModelSpec
 from smidgen.ops.foresight import AbsentTarget, Foresight
 from smidgen.plan.allocator import MIB
-from smidgen.plan.limits import UNMEASURED_GPU_BYTES, cache_pages, dtype_for, step_limits_for, wanted_context
+from smidgen.plan.limits import (
+    UNMEASURED_GPU_BYTES,
+    cache_pages,
+    dtype_for,
+    prompt_graph_tokens_for,
+    step_limits_for,
+    wanted_context,
+)
 from smidgen.plan.machine import Machine
 from smidgen.plan.outline import ModelOutline
 from smidgen.plan.rank_weights import RankWeights
@@ -57,8 +64,7 @@ class Sizing:
         spec, card = model.spec, machine.card
         self.model, self.config, self.machine, self.memory = model, config, machine, machine.memory
         self.context = wanted_context(config, spec)
-        limits = step_limits_for(config, card.memory if card else None)
-        self.requests, self.step_tokens, self._prompt_graph_tokens = limits
+        self.requests, self.step_tokens = step_limits_for(config, card.memory if card else None)
         self.dtype = dtype_for(config, spec, card.capability if card else None)
         target = AbsentTarget(
             torch.device(machine.kind),
@@ -156,8 +162,8 @@ class Sizing:
         tokens = min(self.step_tokens, self.requests * self.context)
         verified = most_verified(config, self.requests, self.step_tokens, weights.target.device)
         sampled = max(self.requests, verified)
-        graph_rows = (sampled, self._prompt_graph_tokens) if uses_graphs else None
-        step = step_bytes(weights, draft, sampled, tokens, graph_rows)
+        prompt_graph_tokens = prompt_graph_tokens_for(spec, card.memory, shard.size, tokens)
+        step = step_bytes(weights, draft, sampled, tokens, uses_graphs * prompt_graph_tokens)
         slack = slack_bytes(nbytes)
         # Each of the other decode graphs keeps its result.
         graphs = (

@@ -101,20 +101,17 @@ class _Replay:
 
 
 def step_bytes(
-    weights: RankWeights, draft: RankWeights | None, sampled: int, tokens: int, graph_rows: tuple[int, int] | None
+    weights: RankWeights, draft: RankWeights | None, sampled: int, tokens: int, prompt_graph_tokens: int
 ) -> int:
-    """With each model's pool for its graphs. `graph_rows` are those of the largest decode graph and prompt graph."""
-    step, pools, held = _Replay(weights, Allocator()), 0, []
-    for each in filter(None, (weights, draft)):
-        if graph_rows:
-            launched, recorded = _Replay(each, step.allocator), _Replay(each, Allocator())
-            decode_rows, prompt_rows = graph_rows
-            launched.forward(decode_rows)  # the run before it is recorded
-            held.append(recorded.forward(decode_rows))
-            held += launched.prompt_buffers(prompt_rows)
-            launched.forward(prompt_rows)
-            recorded.forward(prompt_rows)
-            pools += recorded.allocator.reserved
+    """With each model's pool, which its largest graphs fill. Without graphs, `prompt_graph_tokens` is 0."""
+    step, pools, _buffers = _Replay(weights, Allocator()), 0, list[Held]()
+    for each in filter(None, (weights, draft)) if prompt_graph_tokens else ():
+        launched, recorded = _Replay(each, step.allocator), _Replay(each, Allocator())
+        _buffers += launched.prompt_buffers(prompt_graph_tokens)
+        for rows in (prompt_graph_tokens, sampled):
+            launched.forward(rows)  # the run before it is recorded
+            recorded.forward(rows)
+        pools += recorded.allocator.reserved
     _hidden = step.forward(tokens)
     step.score(min(SCORED_AT_ONCE, tokens))
     step.sample(sampled)

@@ -62,11 +62,14 @@ class PagedModel:
             cache[:, SCRATCH_PAGE].zero_()  # steps that are only timed read all of it
         if not self.uses_graphs:
             return
-        shared = self._rows.padding_row, Recorder(), self._adapters.slots if self._adapters else None
+        padding_row, recorder = self._rows.padding_row, Recorder()
+        slots = self._adapters.slots if self._adapters else None
+        if prompt_sizes:  # first, since the results that decode graphs keep would split the pool's large blocks
+            self._prompt_graphs = PromptGraphs(
+                self._around_attention, decoder, self._caches, prompt_sizes, padding_row, recorder, slots
+            )
         if any(decode_sizes.values()):
-            self._decode_graphs = DecodeGraphs(self._decode, self._device, decode_sizes, *shared)
-        if prompt_sizes:
-            self._prompt_graphs = PromptGraphs(self._around_attention, decoder, self._caches, prompt_sizes, *shared)
+            self._decode_graphs = DecodeGraphs(self._decode, self._device, decode_sizes, padding_row, recorder, slots)
 
     def has_decode_graph(self, tokens: int, is_independent: bool) -> bool:
         return self._decode_graphs is not None and self._decode_graphs.fits(tokens, is_independent)
@@ -118,6 +121,7 @@ class PagedModel:
         adapting: Adapting | None,
         attend: Attend,
     ) -> torch.Tensor:
+        """The true runs are not known here, and only attention needs them."""
         batch = PagedBatch(positions, rows, self._rows.page_table, PAGE_SIZE, len(tokens), self._no_chunks)
         return self._run(tokens, batch, adapting, attend)
 

@@ -20,7 +20,7 @@ Forward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Adapting | None, A
 
 
 def prompt_graph_sizes(most: int) -> list[int]:
-    """A step is padded to the next of these, which costs little: the matmuls' tiles are as tall."""
+    """A step is padded to the next of these, which mostly completes the matmuls' last tile."""
     return sorted({min(size, most) for size in (16, 32, *range(64, 512, 64), *range(512, most, 128), most)} - {0})
 
 

@@ -21,7 +21,7 @@ from smidgen.ops.compile_ahead import compile_ahead
 from smidgen.ops.selector import Rules
 from smidgen.ops.verdicts import Verdicts, verdicts_path
 from smidgen.plan.in_worker import check_plan
-from smidgen.plan.limits import choose_dtype, step_limits, wanted_context
+from smidgen.plan.limits import choose_dtype, gpu_bytes_of, prompt_graph_tokens_for, step_limits_for, wanted_context
 from smidgen.runner.adapters import Adapters
 from smidgen.runner.decode_graphs import decode_graph_sizes
 from smidgen.runner.device import choose_device
@@ -89,7 +89,8 @@ def start_runner(load: Load, report: Report, group: Group | None = None) -> tupl
     group = group or Group(choose_device(config))
     device = group.device
     Shard.plan(spec, group.size, group.rank)  # a wrong degree is said first
-    max_batch_size, max_step_tokens, prompt_graph_tokens = map(group.smallest, step_limits(config, device))
+    gpu_bytes = gpu_bytes_of(device)
+    max_batch_size, max_step_tokens = map(group.smallest, step_limits_for(config, gpu_bytes))
     target = Target(
         device,
         choose_dtype(config, spec, group),
@@ -116,6 +117,8 @@ def start_runner(load: Load, report: Report, group: Group | None = None) -> tupl
         adapters = Adapters(decoder, slots, load.folder, config.quantization)
     verified = most_verified(config, max_batch_size, max_step_tokens, device)
     runner = Runner(decoder, max_batch_size, max_context, adapters, verified, draft)
+    largest_step = min(max_step_tokens, max_batch_size * max_context)
+    prompt_graph_tokens = group.smallest(prompt_graph_tokens_for(spec, gpu_bytes, group.size, largest_step))
     prompt_sizes = prompt_graph_sizes(prompt_graph_tokens)
     pages, max_context = size_cache(runner, config, max_context, prompt_sizes, load.device_share)
     if device.type == "cuda":

@@ -38,7 +38,7 @@ HOPPER_TILES = (
     Tile(128, 64, 128, 3, 4, 2),
     Tile(TALL_ROWS, 64, 64, 3, 1, 2),
 )
-# In their place, where two programs on each processor are all that there are. With room for three, some processors
+# In their place, where there are at most two programs for each processor. With room for three, some processors
 # would get three and others none, which made such a matmul a third longer.
 _TWO_TO_A_PROCESSOR = {
     tile: tile._replace(stages=6, resident=2, registers=176) for tile in HOPPER_TILES if tile.resident == 3
@@ -85,9 +85,11 @@ def choose_among(tiles: tuple[Tile, ...], gpu: Gpu, rows: int, outputs: int, inp
 
 @functools.lru_cache(maxsize=1 << 16)
 def choose(gpu: Gpu, rows: int, outputs: int, inputs: int) -> tuple[Tile, int]:
-    tile, split = choose_among(HOPPER_TILES if gpu.is_hopper else PORTABLE_TILES, gpu, rows, outputs, inputs)
-    are_few = ceil_div(outputs, tile.outputs) * split <= 2 * gpu.processors
-    return _TWO_TO_A_PROCESSOR.get(tile, tile) if are_few else tile, split
+    if not gpu.is_hopper:
+        return choose_among(PORTABLE_TILES, gpu, rows, outputs, inputs)
+    tile, split = choose_among(HOPPER_TILES, gpu, rows, outputs, inputs)
+    programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs) * split
+    return _TWO_TO_A_PROCESSOR.get(tile, tile) if programs <= 2 * gpu.processors else tile, split
 
 
 @functools.lru_cache(maxsize=1 << 16)
