@@ -164,7 +164,7 @@ def test_float32_on_a_gpu_runs_the_references_and_says_so(tmp_path, caplog):
 def test_reported_weight_bytes_are_what_the_gpu_holds(tmp_path):
     write_gptq_llama(tmp_path, hidden_size=1024, num_attention_heads=16, intermediate_size=4096, act_order=True)
     settings = {"device": "cuda", "dtype": "float16", "kv_cache_tokens": 16, "max_batch_size": 1}
-    core = Core(tmp_path, **settings)
+    core = Core(tmp_path, max_step_tokens=16, **settings)  # so that the graphs' buffers are small too
     weight_bytes = core.ready.weight_bytes
     gc.collect()
     with_model = torch.cuda.memory_allocated()

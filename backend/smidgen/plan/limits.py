@@ -8,7 +8,7 @@ from smidgen.group import Group
 from smidgen.model.spec import ModelSpec
 from smidgen.step import PAGE_SIZE
 
-UNMEASURED_GPU_BYTES = 2**29  # kept free for graph objects, and kernels that libraries load on first use
+UNMEASURED_GPU_BYTES = 2**29  # kept free for the smaller decode graphs, and kernels that libraries load on first use
 _LARGE_GPU_BYTES = 60 * 2**30
 
 

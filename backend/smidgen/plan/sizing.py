@@ -27,12 +27,13 @@ from smidgen.plan.shares import Need
 from smidgen.plan.workspace import step_bytes
 from smidgen.runner.decode_graphs import decode_graph_sizes
 from smidgen.runner.drafter import draft_context
+from smidgen.runner.prompt_graphs import driver_bytes, prompt_graph_sizes
 from smidgen.runner.timing import most_verified
 from smidgen.step import PAGE_SIZE
 
 # What cannot be derived from a model. tests/plan/test_on_the_gpu.py prints what it measures for the first four.
 CONTEXT_BYTES_PER_PROCESSOR = 4 * MIB  # mostly the stacks of the threads that could run at once
-LIBRARY_BYTES = 200 * MIB  # cuBLAS's and our kernels, and the graph objects
+LIBRARY_BYTES = 200 * MIB  # cuBLAS's and our kernels, and the decode graphs
 SLACK_BYTES = 128 * MIB  # cuBLAS's workspace, our kernels' own, and the pool of small tensors
 SLACK_OF_WEIGHTS = 0.015  # the holes that loading leaves between them
 NCCL_BYTES = 500 * MIB
@@ -162,8 +163,8 @@ class Sizing:
         tokens = min(self.step_tokens, self.requests * self.context)
         verified = most_verified(config, self.requests, self.step_tokens, weights.target.device)
         sampled = max(self.requests, verified)
-        prompt_graph_tokens = prompt_graph_tokens_for(spec, card.memory, shard.size, tokens)
-        step = step_bytes(weights, draft, sampled, tokens, uses_graphs * prompt_graph_tokens)
+        prompt_graph_tokens = uses_graphs * prompt_graph_tokens_for(spec, card.memory, shard.size, tokens)
+        step = step_bytes(weights, draft, sampled, tokens, prompt_graph_tokens)
         slack = slack_bytes(nbytes)
         # Each of the other decode graphs keeps its result.
         graphs = (
@@ -172,6 +173,8 @@ class Sizing:
             * (sum(decode_graph_sizes(self.requests)[:-1]) + sum(decode_graph_sizes(verified)))
         )
         context = CONTEXT_BYTES_PER_PROCESSOR * card.processors + LIBRARY_BYTES + NCCL_BYTES * (shard.size > 1)
+        prompt_sizes = prompt_graph_sizes(prompt_graph_tokens)
+        context += driver_bytes(prompt_sizes, spec, config.uses_adapters, draft.spec if draft else None)
         workspace = step + graphs * spec.hidden_size * itemsize
         plan = RankPlan(str(shard), nbytes, slots, state, workspace, context + slack, 0, per_token)
         certain = slots + state + UNMEASURED_GPU_BYTES

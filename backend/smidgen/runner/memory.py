@@ -9,6 +9,7 @@ from smidgen import host
 from smidgen.config import ModelConfig
 from smidgen.plan.limits import UNMEASURED_GPU_BYTES, cache_pages
 from smidgen.plan.report import DEFAULT_FRACTION
+from smidgen.runner.prompt_graphs import driver_bytes
 from smidgen.runner.runner import SCORED_AT_ONCE, Runner
 from smidgen.runner.timing import trial_step
 from smidgen.sampling import MAX_LOGPROBS, SamplingParams
@@ -54,6 +55,7 @@ def _spare_gpu_bytes(runner: Runner, fraction: float, max_context: int, prompt_s
         runner.sample(step)()
     # The allocator still holds what the step needed at its peak.
     free, total = torch.cuda.mem_get_info()
+    free -= driver_bytes(prompt_sizes[:-1], runner.decoder.spec, bool(runner.adapters), runner.draft_spec)
     spare = min(int(total * fraction) - torch.cuda.memory_reserved(), free) - UNMEASURED_GPU_BYTES
     runner.allocate_cache(0, [], [])
     torch.cuda.empty_cache()

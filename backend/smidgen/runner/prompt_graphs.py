@@ -12,16 +12,25 @@ import torch
 
 from smidgen.model.adapter_slots import AdapterSlots, Adapting
 from smidgen.model.decoder import Attend, Decoder
+from smidgen.model.spec import ModelSpec
 from smidgen.ops import PagedBatch
 from smidgen.runner.recording import AdapterTiles, Recorder
 
 # tokens, positions and rows to hidden states, with something in place of attention
 Forward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Adapting | None, Attend], torch.Tensor]
 
+_PIECE_BYTES = 2**17  # of GPU memory, outside torch's allocator; measured on an H100
+
 
 def prompt_graph_sizes(most: int) -> list[int]:
     """A step is padded to the next of these, which mostly completes the matmuls' last tile."""
     return sorted({min(size, most) for size in (16, 32, *range(64, 512, 64), *range(512, most, 128), most)} - {0})
+
+
+def driver_bytes(sizes: list[int], served: ModelSpec, has_adapters: bool, draft: ModelSpec | None) -> int:
+    """What the driver keeps for all of a rank's pieces."""
+    pieces = (len(served.layers) + 1) * (1 + has_adapters) + (len(draft.layers) + 1 if draft else 0)
+    return len(sizes) * pieces * _PIECE_BYTES
 
 
 class PromptGraphs:

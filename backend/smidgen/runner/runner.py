@@ -36,6 +36,7 @@ class Runner:
         self.device, self.group, self.most_verified = decoder.ops.target.device, decoder.group, most_verified
         self._sampler = Sampler(decoder.ops, max_batch_size, decoder.spec.vocab_size)
         self._rows = Rows(self._sampler.outcomes, max_context, decoder.spec.short_context)
+        self.draft_spec = draft.spec if draft else None
         self.model = PagedModel(decoder, self._rows, adapters)
         self._drafter = Drafter(draft, decoder.spec, max_context, self._rows, self._sampler) if draft else None
         if most_verified and self.group.rank == 0:
