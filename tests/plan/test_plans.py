@@ -86,6 +86,15 @@ def test_each_piece_of_advice_makes_it_fit(models, model, gpu, keys, advised):
             assert smaller.plan.kv_cache_tokens < 2048
 
 
+@pytest.mark.parametrize(("keys", "pieces"), [({}, 14 * 33), ({"adapter_api": True}, 2 * 14 * 33)])
+def test_the_drivers_memory_for_prompt_graphs_counts_only_where_they_are_recorded(models, keys, pieces):
+    recorded, launched = (
+        plan_of(models["8b"], "h100", **keys, **kernels).plan.ranks[0]
+        for kernels in ({}, {"disable_kernels": "attention"})
+    )
+    assert recorded.overhead - launched.overhead == pieces * 2**17
+
+
 def test_only_a_sure_miss_is_refused(models):
     near, far = (plan_of(models["8b"], "h100", memory_fraction=fraction) for fraction in (0.12, 0.06))
     assert (near.fits, near.is_refused, far.is_refused) == (False, False, True)

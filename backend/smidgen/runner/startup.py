@@ -119,7 +119,7 @@ def start_runner(load: Load, report: Report, group: Group | None = None) -> tupl
     runner = Runner(decoder, max_batch_size, max_context, adapters, verified, draft)
     largest_step = min(max_step_tokens, max_batch_size * max_context)
     prompt_graph_tokens = group.smallest(prompt_graph_tokens_for(spec, gpu_bytes, group.size, largest_step))
-    prompt_sizes = prompt_graph_sizes(prompt_graph_tokens)
+    prompt_sizes = prompt_graph_sizes(prompt_graph_tokens) if runner.model.uses_graphs else []
     pages, max_context = size_cache(runner, config, max_context, prompt_sizes, load.device_share)
     if device.type == "cuda":
         report(Progress("recording CUDA graphs", 0, 1))
