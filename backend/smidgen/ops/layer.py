@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 
-from smidgen.ops.selection import Kernel, Operation, Run, gluon_kernel, kernel_module, numba_function, triton_function
+from smidgen.ops.selection import Operation, Run, gluon_function, kernel_module, numba_function, triton_function
 from smidgen.ops.target import Target
 from smidgen_kernels.activation.reference import Activation, activate
 from smidgen_kernels.attention.reference import Scoring, attention, rope_and_attend
@@ -141,12 +140,6 @@ def _operation(name: str, reference: Run, cases: Callable[..., Cases], on_cpu: b
     )
 
 
-def _gluon_attention(function: str) -> Kernel[Any]:
-    return gluon_kernel(
-        lambda target, _: partial(getattr(kernel_module("attention.gluon_kernel"), function), gpu=target.gpu)
-    )
-
-
 def can_fuse_rope(shape: LayerShape) -> bool:
     """Whether the kernel of ROPE_AND_ATTEND takes this shape."""
     group = shape.heads // shape.kv_heads
@@ -158,11 +151,11 @@ ROPE = _operation("rope", rope_and_store, _rope_cases, on_cpu=True, writes_argum
 ROPE_AND_ATTEND = Operation(
     "attention",
     lambda *_: rope_and_attend,
-    (_gluon_attention("rope_and_attend"),),
+    (gluon_function("attention", "rope_and_attend"),),
     _rope_and_attend_cases,
     writes_argument=2,
 )
 ATTENTION = _operation("attention", attention, _attention_cases, on_cpu=True)
-ATTENTION = replace(ATTENTION, kernels=(_gluon_attention("attention"), *ATTENTION.kernels))
+ATTENTION = replace(ATTENTION, kernels=(gluon_function("attention", "attention"), *ATTENTION.kernels))
 ACTIVATION = _operation("activation", activate, _activation_cases, on_cpu=True)
 GATHER = _operation("gather", gather_columns, _gather_cases, on_cpu=False)

@@ -64,12 +64,17 @@ def gluon_kernel(prepare: Callable[[Target, Problem], Run]) -> Kernel[Problem]:
     return replace(triton, name="gluon", is_for=lambda target: triton.is_for(target) and target.gpu.is_hopper)
 
 
+def _given_the_card(module: str, function: str) -> Callable[[Target, Any], Run]:
+    return lambda target, _: partial(getattr(kernel_module(module), function), gpu=target.gpu)
+
+
 def triton_function(package: str, function: str, any_dtype: bool = False) -> Kernel[Any]:
     """A Triton kernel that takes its reference's arguments and the card."""
-    return triton_kernel(
-        lambda target, _: partial(getattr(kernel_module(f"{package}.triton_kernel"), function), gpu=target.gpu),
-        any_dtype,
-    )
+    return triton_kernel(_given_the_card(f"{package}.triton_kernel", function), any_dtype)
+
+
+def gluon_function(package: str, function: str) -> Kernel[Any]:
+    return gluon_kernel(_given_the_card(f"{package}.gluon_kernel", function))
 
 
 def numba_kernel(prepare: Callable[[Target, Problem], Run]) -> Kernel[Problem]:
