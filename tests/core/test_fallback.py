@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from smidgen_kernels.packed_matmul import cpu_kernel
-from support.core import Core, prompt_of
+from support.core import Core, assert_float16_logits, prompt_of
 from support.models import LIMITS, relative_error, write_gptq_llama, write_llama
 
 PROMPT = prompt_of(8)
@@ -88,9 +88,7 @@ def test_behind_the_gluon_attention(tmp_path, monkeypatch, function, kernel):
     model, core = write_gptq_llama(tmp_path), Core(tmp_path, "cuda", dtype="float16")
     assert core.ready.kernels["attention"] == kernel
     assert core.ready.fallbacks[0].startswith("gluon.attention")
-    answer = core.generate(PROMPT)
-    expected = model(torch.tensor([PROMPT + answer.tokens[:-1]])).logits[0, len(PROMPT) - 1 :]
-    assert relative_error(torch.stack(answer.logits), expected) < LIMITS["float16"]
+    assert_float16_logits(model, PROMPT, core.generate(PROMPT))
 
 
 @pytest.mark.gpu

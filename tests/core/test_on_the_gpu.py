@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support.core import Core, prompt_of
+from support.core import Core, assert_float16_logits, prompt_of
 from support.models import COMMITTED, LIMITS, relative_error, write_gptq_llama
 
 pytestmark = pytest.mark.gpu
@@ -49,6 +49,4 @@ def test_with_another_cards_kernels(tmp_path, monkeypatch, card):
     model, prompt = write_gptq_llama(tmp_path, act_order=True), prompt_of(300)
     core = Core(tmp_path, "cuda", dtype="float16")
     assert (core.ready.kernels["int_matmul"], core.ready.fallbacks) == ("triton", [])
-    answer = core.generate(prompt)
-    expected = model(torch.tensor([prompt + answer.tokens[:-1]])).logits[0, len(prompt) - 1 :]
-    assert relative_error(torch.stack(answer.logits), expected) < LIMITS["float16"]
+    assert_float16_logits(model, prompt, core.generate(prompt))

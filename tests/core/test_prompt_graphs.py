@@ -1,6 +1,5 @@
 """Short steps that hold a prompt are replayed in pieces, with attention between them."""
 
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -9,9 +8,9 @@ import torch
 from smidgen.model.decoder import Decoder
 from smidgen.plan.limits import gpu_bytes_of, prompt_graph_tokens_for
 from smidgen.runner.prompt_graphs import PromptGraphs, prompt_graph_sizes
-from support.core import Core, prompt_of
+from support.core import Core, assert_float16_logits, prompt_of
 from support.dense_adapters import DenseAdapters
-from support.models import COMMITTED, LIMITS, relative_error, write_llama
+from support.models import COMMITTED, write_llama
 
 SETTINGS = {"dtype": "float16", "max_step_tokens": 2048, "prefix_cache": False}
 
@@ -40,11 +39,6 @@ def launched_steps(core, requests):
         return core.run(requests), [len(call.args[1]) for call in launched.call_args_list]
 
 
-def assert_true_logits(model, prompt, answer):
-    expected = model(torch.tensor([prompt + answer.tokens[:-1]])).logits[0, len(prompt) - 1 :]
-    assert relative_error(torch.stack(answer.logits), expected) < LIMITS["float16"]
-
-
 @pytest.mark.gpu
 def test_every_size_equals_transformers_after_any_other(tmp_path):
     model = write_llama(tmp_path, max_position_embeddings=2048)
@@ -54,7 +48,7 @@ def test_every_size_equals_transformers_after_any_other(tmp_path):
         prompt = prompt_of(length, length)
         [answer], launched = launched_steps(core, [(prompt, {"max_tokens": 3})])
         assert launched == [length] * (length > most)
-        assert_true_logits(model, prompt, answer)
+        assert_float16_logits(model, prompt, answer)
 
 
 @pytest.mark.gpu
@@ -75,9 +69,7 @@ def test_prompts_join_running_requests_with_other_adapters(tmp_path):
     answers, launched = launched_steps(core, requests)
     assert len(launched) == 1 and launched[0] >= 1100
     for seed, (prompt, _), answer in zip(seeds, requests, answers, strict=True):
-        matrices = dense.matrices(seed, 4) if seed else ()
-        merged = {f"{name}.weight": dense.linears[name] + 2 * up @ down for name, down, up in matrices}
-        assert_true_logits(partial(torch.func.functional_call, dense.model, merged), prompt, answer)
+        assert_float16_logits(dense.merged(seed), prompt, answer)
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from smidgen.runner.sampler import Sampler
 from smidgen.sampling import SamplingParams
 from smidgen.worker.loop import Loop
 from support.adapters import adapter_files
+from support.models import LIMITS, relative_error
 
 
 @dataclass
@@ -90,6 +91,12 @@ class Core:
         """The logits after each token of the prompt."""
         answers = self.run([(prompt[: end + 1], {"max_tokens": 1} | settings) for end in range(len(prompt))])
         return torch.stack([answer.logits[0] for answer in answers]).cpu()
+
+
+def assert_float16_logits(model, prompt, answer):
+    """`model` is transformers', and is given the answer's tokens."""
+    expected = model(torch.tensor([prompt + answer.tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    assert relative_error(torch.stack(answer.logits), expected) < LIMITS["float16"]
 
 
 def prompt_of(length, seed=0):

@@ -37,10 +37,14 @@ class DenseAdapters:
         (folder / "adapter_config.json").write_text(json.dumps(settings))
         return folder
 
-    def assert_answer(self, seed, token_ids, logprobs, prompt=PROMPT, rank=4):
+    def merged(self, seed, rank=4):
+        """The model with that adapter, as a function of token ids."""
         matrices = [] if seed is None else self.matrices(seed, rank)
         merged = {f"{name}.weight": self.linears[name] + 2 * up @ down for name, down, up in matrices}
-        assert_greedy(lambda ids: torch.func.functional_call(self.model, merged, ids), token_ids, logprobs, prompt)
+        return lambda ids: torch.func.functional_call(self.model, merged, ids)
+
+    def assert_answer(self, seed, token_ids, logprobs, prompt=PROMPT, rank=4):
+        assert_greedy(self.merged(seed, rank), token_ids, logprobs, prompt)
 
 
 def assert_greedy(model, token_ids, logprobs, prompt=PROMPT):
