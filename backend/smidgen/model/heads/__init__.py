@@ -1,0 +1,1 @@
+"""Draft heads: small networks that draft from the served model's hidden states."""
