@@ -116,3 +116,18 @@ class StepCosts:
 
     def seconds(self, tokens: int, keys: int) -> float:
         return self.by_tokens[tokens] + keys * self.per_key
+
+
+@dataclass(frozen=True)
+class PrefillCosts:
+    """In seconds, as measured on this device."""
+
+    by_tokens: list[float]  # a step of that many tokens, without their attention
+    per_pair: float  # of a prompt's token and a key that it attends to
+
+    @property
+    def most_tokens(self) -> int:
+        return len(self.by_tokens) - 1
+
+    def seconds(self, tokens: int, pairs: float) -> float:
+        return self.by_tokens[tokens] + pairs * self.per_pair
