@@ -1,4 +1,4 @@
-"""Times steps at start-up, so that the scheduler knows what a draft costs on this device."""
+"""Times steps at start-up, so that the scheduler knows what a draft and a chunk of a prompt cost on this device."""
 
 import time
 from collections.abc import Callable
@@ -7,13 +7,16 @@ import numpy as np
 
 from smidgen.contracts.messages import Progress
 from smidgen.contracts.sampling import SamplingParams
-from smidgen.contracts.step import Admission, Drafts, Step, StepCosts
+from smidgen.contracts.step import Admission, Drafts, PrefillCosts, Step, StepCosts
 from smidgen.runner.runner import Runner
 
 _ROUNDS = 3  # the fastest counts, since other work can only slow a step
 _QUEUED_ON_A_GPU = 4  # the host's work overlaps with the device's, as it does while serving
 _LONG_TOKENS = 16
 _LONG_CONTEXT = 1024
+_SMALLEST_PREFILL = 16
+_LONG_PREFILL_SECONDS = 0.08
+_DEEP_CONTEXT = {"cuda": 8192, "cpu": 1024}  # enough for attention to stand out from the noise
 
 
 def dummy_step(runner: Runner, tokens: int, width: int, *, start: int = 0, by_drafter: bool = False) -> Step:
@@ -23,7 +26,7 @@ def dummy_step(runner: Runner, tokens: int, width: int, *, start: int = 0, by_dr
         rows=[run % runner.max_batch_size for run in range(len(counts))],
         starts=[start] * len(counts),
         counts=counts,
-        tokens=[37 * place % runner.decoder.spec.vocab_size for place in range(tokens)],  # for different experts
+        tokens=_varied_tokens(runner, tokens),
         sampled=list(range(tokens)),
     )
     if counts[0] > 1:
@@ -51,8 +54,7 @@ def time_steps(runner: Runner, most_drafts: int, max_context: int, report: Calla
     steps += [dummy_step(runner, rows * (passes + 1), passes + 1, start=1, by_drafter=True) for rows in drafting]
 
     seconds = _fastest(runner, steps, report)
-    # A larger step is no faster, so where it seems so, the smaller one was disturbed.
-    by_tokens = np.interp(range(most + 1), sizes, np.minimum.accumulate(seconds[len(sizes) - 1 :: -1])[::-1])
+    by_tokens = np.interp(range(most + 1), sizes, _rising(seconds[: len(sizes)]))
     per_key = max(seconds[len(sizes)] - by_tokens[long_size], 0) / max(long_size * long_start, 1)
     by_rows = np.zeros(most + 1)
     if drafting:
@@ -61,7 +63,63 @@ def time_steps(runner: Runner, most_drafts: int, max_context: int, report: Calla
     return StepCosts(by_tokens.tolist(), float(per_key), by_rows.tolist(), draft_context)
 
 
-def _fastest(runner: Runner, steps: list[Step], report: Callable[[Progress], None]) -> np.ndarray:
+def time_prefills(runner: Runner, max_context: int, report: Callable[[Progress], None]) -> PrefillCosts:
+    """Every rank runs the same steps, and rank 0's times count."""
+    report(Progress("timing prefills", 0, 1))
+    width = max(max_context // 2, 1)
+    most_tokens = runner.decoder.ops.target.max_tokens
+    largest = min(most_tokens, width * runner.max_batch_size)
+    _admit_all(runner)
+
+    def fastest(step: Step) -> float:
+        return min(_seconds(runner, step, 1) for _ in range(2))  # the first may load a kernel
+
+    steps = []
+    seconds = []
+    size = min(_SMALLEST_PREFILL, largest)
+    while True:
+        steps.append(_dummy_prefills(runner, size, width, start=0))
+        seconds.append(fastest(steps[-1]))
+        # Once the time grows with the size, steps are bound by arithmetic, and larger ones are in proportion.
+        is_enough = len(seconds) > 1 and seconds[-1] > max(_LONG_PREFILL_SECONDS, 1.6 * seconds[-2])
+        if runner.group.largest(int(is_enough or size == largest)):
+            break
+        size = min(2 * size, largest)
+    start = min(_DEEP_CONTEXT[runner.device.type], max_context - steps[-1].counts[0])
+    deep = fastest(_dummy_prefills(runner, size, width, start=start))
+    per_pair = max(deep - seconds[-1], 0) / (size * start)
+
+    attention = per_pair * np.array([sum(count**2 for count in step.counts) / 2 for step in steps])
+    rest = _rising(np.maximum(seconds - attention, np.array(seconds) / 2))  # noise may overstate attention
+    tokens = np.arange(most_tokens + 1)
+    by_tokens = np.interp(tokens, [len(step.tokens) for step in steps], rest) * np.maximum(tokens / size, 1)
+    return PrefillCosts(by_tokens.tolist(), per_pair)
+
+
+def _dummy_prefills(runner: Runner, tokens: int, width: int, *, start: int) -> Step:
+    """Chunks of `width` tokens each. All of it writes to the scratch page."""
+    counts = sorted(min(width, tokens - first) for first in range(0, tokens, width))
+    return Step(
+        rows=list(range(len(counts))),
+        starts=[start] * len(counts),
+        counts=counts,
+        tokens=_varied_tokens(runner, tokens),
+        sampled=[tokens - 1],
+    )
+
+
+def _varied_tokens(runner: Runner, count: int) -> list[int]:
+    """They go to different experts."""
+    vocab_size = runner.decoder.spec.vocab_size
+    return [37 * place % vocab_size for place in range(count)]
+
+
+def _rising(seconds: np.ndarray) -> np.ndarray:
+    """A larger step is no faster, so where it seems so, the smaller one was disturbed."""
+    return np.minimum.accumulate(seconds[::-1])[::-1]
+
+
+def _admit_all(runner: Runner) -> None:
     first = dummy_step(runner, 1, 1)
     first.admitted = [
         Admission(
@@ -70,6 +128,10 @@ def _fastest(runner: Runner, steps: list[Step], report: Callable[[Progress], Non
         for row in range(runner.max_batch_size)
     ]
     _seconds(runner, first, 1)
+
+
+def _fastest(runner: Runner, steps: list[Step], report: Callable[[Progress], None]) -> np.ndarray:
+    _admit_all(runner)
     queued = _QUEUED_ON_A_GPU if runner.device.type == "cuda" else 1
     rounds = []
     for done in range(_ROUNDS):
