@@ -35,7 +35,9 @@ def test_graphs_need_no_host_and_serving_needs_no_variant_that_a_self_test_misse
         mock.patch.object(startup, "_runner_for", after_the_self_tests),
         mock.patch.object(startup, "piecewise_tokens_for", return_value=32),
     ):
-        core = Core(tmp_path, "cuda", max_step_tokens=400, max_batch_size=4, disable_kernels="sample")
+        core = Core(
+            tmp_path, "cuda", max_step_tokens=400, prefill_delay_ms=1e6, max_batch_size=4, disable_kernels="sample"
+        )
         answers = core.run(requests) + core.run(requests[:1])
     assert {answer.ending for answer in answers} == {"length"}
     assert core.loop.runner.model.uses_graphs and core.ready.fallbacks == []

@@ -104,6 +104,12 @@ class ModelConfig(Settings):
     max_step_tokens: int | None = Field(
         default=None, ge=1, le=MAX_STEP_TOKENS, description="the most tokens in one step; default: by device"
     )
+    prefill_delay_ms: float | None = Field(
+        default=None,
+        gt=0,
+        le=10**7,
+        description="the most time that prompts add to a step of running streams; default on a GPU: 50 or more",
+    )
     fp8_arithmetic: bool = Field(
         default=True, description="round activations to FP8 where an FP8 model asks for it and the GPU can"
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from smidgen.contracts.cache import PAGE_SIZE, CacheLayout
-from smidgen.contracts.step import Step, StepCosts
+from smidgen.contracts.step import PrefillCosts, Step, StepCosts
 from smidgen.model.decoder import Decoder
 from smidgen.model.forward import Hidden
 from smidgen.ops import Accepted
@@ -68,6 +68,7 @@ class Runner:
         self.host_cache: HostCache | None = None
         self._verifying: tuple[torch.Tensor, torch.Tensor] | None = None  # the rows and starts of runs with drafts
         self.costs: StepCosts | None = None  # for speculation, once they have been measured
+        self.prefill_costs: PrefillCosts | None = None  # likewise, where prompts are chunked by their delay
         self.hidden = Hidden(torch.empty(0))  # of the last step's tokens
         self._batch = FlatBatch.decoding([], [], [])  # likewise
 

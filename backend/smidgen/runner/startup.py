@@ -32,7 +32,7 @@ from smidgen.runner.limits import (
 from smidgen.runner.loading import Loaded, Report, load_decoder, load_draft_model, target_for
 from smidgen.runner.memory import size_cache
 from smidgen.runner.runner import Runner
-from smidgen.runner.timing import time_steps
+from smidgen.runner.timing import time_prefills, time_steps
 
 Vet = Callable[[Load, ModelSpec, Checkpoint, torch.device], None]  # may refuse a model before a weight is read
 
@@ -67,6 +67,8 @@ def start_runner(
         runner.host_cache.attach(pages, runner.model.state_plan.stacks)
     if config.speculate:
         runner.costs = time_steps(runner, config.speculate, size.max_context, report)
+    if config.prefill_delay_ms or (runner.device.type == "cuda" and not config.max_step_tokens):
+        runner.prefill_costs = time_prefills(runner, size.max_context, report)
     return runner, _ready(runner, loaded, quantization, size)
 
 

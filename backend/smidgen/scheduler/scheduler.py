@@ -21,6 +21,7 @@ from smidgen.contracts.cache import PAGE_SIZE
 from smidgen.contracts.messages import Outputs, Stats, Submit
 from smidgen.contracts.step import LAST_SAMPLED, NO_ADAPTER, Admission, Step, StepResult
 from smidgen.scheduler.adapter_slots import SlotPool
+from smidgen.scheduler.budget import Budget, DelayLimit
 from smidgen.scheduler.cache.manager import CacheManager, Hit
 from smidgen.scheduler.policy import FairPolicy, Shortage
 from smidgen.scheduler.sequence import NO_ROW, Sequence
@@ -54,10 +55,12 @@ class Scheduler:
         short_context: int | None = None,
         adapter_slots: int = 0,
         speculation: SpeculationPolicy | None = None,
+        delay_limit: DelayLimit | None = None,
     ) -> None:
         """A sequence that outgrows `short_context` is computed again, since the model then rotates it differently."""
         self._cache = cache
         self._max_step_tokens = max_step_tokens
+        self._delay_limit = delay_limit
         self._short_context = short_context or sys.maxsize
         self._speculation = speculation
         self._drafting = Drafting(cache, max_step_tokens)
@@ -108,13 +111,14 @@ class Scheduler:
         # A row that was lost just now may have new pages in this step, so it is not handed on yet.
         may_admit = len(self._waiting) == were_waiting
         runs = self._plan_decodes(streams)
-        budget = self._plan_prefills(step, runs, may_admit)
+        budget = Budget(self._max_step_tokens, self._delay_limit, streams=len(runs))
+        self._plan_prefills(step, runs, budget, may_admit)
         if not runs:
             return None
         batch = list(runs)
         awaited = _Awaited()
         if self._speculation:
-            chosen = self._speculation.choose(batch, budget)
+            chosen = self._speculation.choose(batch, budget.spare_tokens)
             awaited.sampled = self._drafting.begin(step, [each for each in batch if runs[each] == 1], chosen)
             awaited.drafts = step.drafts.counts if step.drafts else []
             for sequence in awaited.sampled:
@@ -194,15 +198,14 @@ class Scheduler:
                 self._cache.publish(sequence)
         return runs
 
-    def _plan_prefills(self, step: Step, runs: Runs, may_admit: bool) -> int:
-        """Gives the rest of the step to prompts, running or waiting. Returns how many tokens are left."""
-        budget = self._max_step_tokens - len(runs)
+    def _plan_prefills(self, step: Step, runs: Runs, budget: Budget, may_admit: bool) -> None:
+        """Gives the rest of the step to prompts, running or waiting."""
         shortage = None if may_admit else Shortage.PAGES
         if may_admit and self._waiting and not self._free_rows:
             shortage = Shortage.ROWS
             may_admit = False
         served = []
-        while budget and (turn := self._policy.next_turn(may_admit=may_admit)):
+        while budget.has_room and (turn := self._policy.next_turn(may_admit=may_admit)):
             sequence = turn.sequence
             is_admission = sequence.row == NO_ROW
             if is_admission:
@@ -216,21 +219,22 @@ class Scheduler:
             served.append(sequence)
             count = self._prefill(sequence, budget, step, runs)
             self._policy.charge(turn, count, is_admission=is_admission)
-            budget -= count
+            if turn.passed and not sequence.is_prefilling and sequence.length + 1 < sequence.max_length:
+                budget.is_awaited = True  # or its first token would wait for a whole step of those that it passed
         for sequence in served:
             if sequence.is_prefilling:
                 self._policy.line_up(sequence)
         self._policy.end_step(shortage)
-        return budget
 
-    def _prefill(self, sequence: Sequence, budget: int, step: Step, runs: Runs) -> int:
+    def _prefill(self, sequence: Sequence, budget: Budget, step: Step, runs: Runs) -> int:
         """Returns how many tokens it got: none, if others can run while its pages come from the host cache."""
-        end = min(sequence.computed + budget, len(sequence.tokens))
+        end = sequence.computed + budget.chunk(sequence.computed, len(sequence.tokens) - sequence.computed)
         if end > sequence.capacity:  # it was admitted just now, with room for this
             self._cache.allocate(sequence, end, step)
         if runs and self._cache.is_copying(sequence):
             return 0
         count = runs[sequence] = self._cache.plan_prefill(sequence, end - sequence.computed, step)
+        budget.spend(sequence.computed, count)
         sequence.computed += count
         sequence.is_prefilling = sequence.computed < len(sequence.tokens)
         self._cache.publish(sequence)

@@ -1,5 +1,6 @@
 """The loop that overlaps scheduling with the device."""
 
+import logging
 from collections.abc import Callable
 
 from smidgen.contracts.messages import DropAdapter, Load, Outputs, Stats
@@ -11,7 +12,10 @@ from smidgen.runner.sampling.filters import AwaitMasks
 from smidgen.runner.sampling.results import PendingResult
 from smidgen.runner.startup import start_runner
 from smidgen.scheduler import CacheManager, Scheduler, SpeculationPolicy
+from smidgen.scheduler.budget import DelayLimit
 from smidgen.worker.grammars import Grammars
+
+log = logging.getLogger(__name__)
 
 
 class Loop:
@@ -28,6 +32,10 @@ class Loop:
         if self.runner.costs:
             speculation = SpeculationPolicy(load.config.speculate, self.runner.costs, always=load.always_draft)
             speculation.log_costs()
+        delay_limit = None
+        if self.runner.prefill_costs:
+            delay_limit = DelayLimit(self.runner.prefill_costs, load.config.prefill_delay_ms)
+            log.info("%s.", delay_limit.describe())
         self._cache = CacheManager(
             self.runner.layout,
             self.runner.blocks,
@@ -42,6 +50,7 @@ class Loop:
             short_context=self.runner.decoder.spec.short_context,
             adapter_slots=load.config.adapter_slots,
             speculation=speculation,
+            delay_limit=delay_limit,
         )
         self.overlaps = self.runner.device.type != "cpu"  # on a CPU the tokens would only wait
         self.grammars: Grammars | None = None
