@@ -1,0 +1,36 @@
+"""The costs of prefills, as they are measured at start-up."""
+
+import pytest
+
+from smidgen.runner import timing
+from support.core import Core, prompt_of
+
+
+def made_up_seconds(runner, step, queued):
+    pairs = sum(count * (start + count / 2) for start, count in zip(step.starts, step.counts, strict=True))
+    return 0.002 + 1e-3 * len(step.tokens) + 1e-6 * pairs
+
+
+def test_the_estimates_match_the_device(tiny_llama, monkeypatch):
+    monkeypatch.setattr(timing, "_seconds", made_up_seconds)
+    costs = Core(tiny_llama, prefill_delay_ms=50).loop.runner.prefill_costs
+    assert costs.per_pair == pytest.approx(1e-6)
+    assert costs.by_tokens[50] == pytest.approx(0.052)
+    assert costs.by_tokens[256] == pytest.approx(0.258, rel=0.02)  # beyond the sizes that were timed
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_context": 2}, {"max_step_tokens": 1}, {"max_batch_size": 1}])
+def test_any_limits_can_be_timed(tiny_llama, limits):
+    costs = Core(tiny_llama, prefill_delay_ms=50, **limits).loop.runner.prefill_costs
+    assert costs.most_tokens == limits.get("max_step_tokens", 256) and min(costs.by_tokens) > 0
+
+
+def test_the_delay_changes_the_steps_and_not_the_answers(tiny_llama):
+    answers, longest_chunks = [], []
+    for config in ({}, {"prefill_delay_ms": 1e-6}):
+        steps = []
+        core = Core(tiny_llama, tell_followers=steps.append, max_step_tokens=128, **config)
+        requests = [(prompt_of(128), {"max_tokens": 12}), (prompt_of(100, 1), {"max_tokens": 4})]
+        answers.append([answer.tokens for answer in core.run(requests)])
+        longest_chunks.append(max(max(step.counts) for step in steps[1:]))
+    assert answers[0] == answers[1] and longest_chunks == [100, 31]
