@@ -6,7 +6,7 @@ So they are stored after every step, at the cost of a few matmuls, and a request
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
@@ -58,7 +58,7 @@ class HeadSpec(ABC):
     name: str  # for the log
     hidden_size: int
     norm: NormSpec
-    mixers: Mapping[str, MixerSpec]  # by the prefix of their layers, in the order of `batch.caches`
+    mixers: Mapping[str, MixerSpec] = field(hash=False)  # by their layers' prefixes, in the order of `batch.caches`
     taps: tuple[int, ...] = ()  # the served model's layers whose inputs it reads
     block: int = 0  # the tokens that its one pass takes for each request. 0: it makes a pass for each draft
     usual_drafts: int = 3  # where `speculate` is not set
@@ -92,3 +92,9 @@ class HeadSpec(ABC):
 class StoredHead(NamedTuple):
     spec: HeadSpec
     checkpoint: Checkpoint
+    is_optional: bool = False  # nobody has asked for it, so the model is served even if it cannot be read
+
+
+class LoadedHead(NamedTuple):
+    spec: HeadSpec
+    head: Head
