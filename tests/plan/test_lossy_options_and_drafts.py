@@ -44,7 +44,7 @@ def test_all_trades_on_an_8b(tmp_path):
         (FOUR_BITS, "l4", TRADES | {"max_step_tokens": 64}, "but max_step_tokens is 64"),
         ("fp8-qwen3-block", "l4", TRADES, "fp8_activations is for 4-bit layers"),
         (FOUR_BITS, "l4", {"draft_model": "./absent", "speculate": 2}, "draft_model: "),
-        (FOUR_BITS, "l4", {"draft_model": COMMITTED / FOUR_BITS}, "speculate is 0"),
+        (FOUR_BITS, "l4", {"draft_model": COMMITTED / FOUR_BITS, "speculate": 0}, "speculate is 0"),
     ],
 )
 def test_a_key_that_cannot_take_effect_is_refused(model, gpu, keys, cause):

@@ -52,6 +52,12 @@ class Checkpoint:
         self._quantize = None if stored else LOAD_TIME_SCHEMES.get(quantization)
         self.quantization = stored or (quantization if self._quantize else "none")
 
+    def rounding_to(self, scheme: str | None) -> Self:
+        """The same checkpoint, whose dense layer weights are quantized so, whatever its others are."""
+        other = copy.copy(self)
+        other._quantize = LOAD_TIME_SCHEMES[scheme] if scheme else None
+        return other
+
     def holds(self, module: str) -> bool:
         """A module, or a stack of experts."""
         is_stored = any(name in self.tensors for name in (f"{module}.weight", f"{module}_packed", f"{module}_blocks"))
@@ -151,10 +157,11 @@ class Checkpoint:
         """Leaves out, on purpose, every tensor whose name begins with `prefix`."""
         self.tensors.skip(*(name for name in self.tensors.unread if name.startswith(prefix)))
 
-    def require_all_read(self) -> None:
+    def require_all_read(self, prefix: str = "") -> None:
         """A tensor that nothing used is a part of the model that we would leave out."""
         self.tensors.skip(*filter(CACHE_SCALE.search, self.tensors.unread))
-        if unused := sorted(name for name in list(self.tensors.unread) if not self._changes_nothing(name)):
+        unread = [name for name in self.tensors.unread if name.startswith(prefix)]
+        if unused := sorted(name for name in unread if not self._changes_nothing(name)):
             others = f", nor do {len(unused) - 1} more" if len(unused) > 1 else ""
             raise self.tensors.error(unused[0], f"has no place in the model that config.json describes{others}")
 

@@ -98,6 +98,7 @@ class CacheGroup:
 @dataclass(frozen=True)
 class CacheLayout:
     groups: tuple[CacheGroup, ...] = (CacheGroup(FullKV()),)
+    lookahead: int = 0  # the tokens after a page that its keys depend on, as those of a draft head do
 
     @classmethod
     def of(cls, layers: Mapping[CacheSpec, int], page_sizes: Mapping[CacheSpec, int] | None = None) -> Self:

@@ -122,10 +122,18 @@ class ModelConfig(Settings):
     head_quantization: Literal["none", "int8"] = Field(
         default="none", description="int8 rounds the output head while loading, which changes the output a little"
     )
-    speculate: int = Field(default=0, ge=0, le=MAX_DRAFTS, description="the most tokens to draft in one step")
+    speculate: int | None = Field(
+        default=None,
+        ge=0,
+        le=MAX_DRAFTS,
+        description="the most tokens to draft in one step, or 0 for none; default: 3 if the model has an MTP head",
+    )
+    proposer: Literal["auto", "ngram"] = Field(
+        default="auto", description="ngram drafts by prompt lookup even if the model has an MTP head"
+    )
     draft_model: Text | None = Field(
         default=None,
-        description="the small model that drafts, as a folder or hub id[@revision]; default: prompt lookup",
+        description="the small model or head that drafts, as a folder or hub id[@revision]",
     )
     prefix_cache: bool = Field(default=True, description="reuse the KV cache between prompts that begin alike")
     host_cache_mib: int = Field(

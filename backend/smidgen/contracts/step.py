@@ -73,6 +73,7 @@ class Step:
     scored: list[int] = field(default_factory=list)  # places whose successor's log-probability is wanted
     successors: list[int] = field(default_factory=list)
     alternatives: int = 0  # how many of the likeliest successors go with each
+    next_tokens: dict[int, int] = field(default_factory=dict)  # by the last place of a prefill that is not finished
     new_pages: list[int] = field(default_factory=list)  # in fours: cache group, row, index in the row, page
     state_copies: list[tuple[int, int]] = field(default_factory=list)  # from slot to slot, in order, before all else
     host_copies: HostCopies | None = None
@@ -108,6 +109,8 @@ class StepCosts:
     per_key: float  # for each position that one of them attends to
     by_drafting_rows: list[float]  # a pass of the draft model
     draft_context: int = 0  # the positions that it can compute, if there is one
+    has_head: bool = False  # the drafter stores its keys after every step, so it never has to catch up
+    draft_block: int = 0  # if its one pass makes all drafts: the positions that it writes, from the last token's
 
     @property
     def most_tokens(self) -> int:

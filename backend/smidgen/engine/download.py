@@ -109,7 +109,9 @@ def draft_config(config: ModelConfig) -> ModelConfig | None:
     """The settings with the draft model in the model's place."""
     if (source := config.draft_model) is None:
         return None
-    if not config.speculate:
+    if config.proposer == "ngram":
+        raise ConfigError("draft_model is set, but proposer is ngram: leave one of them out")
+    if config.speculate == 0:
         raise ConfigError("draft_model is set, but speculate is 0: set it to the most tokens to draft in a step, as 4")
     name, _, revision = source.partition("@")
     if os.path.isdir(os.path.expanduser(source)) or is_written_as_path(name):

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from smidgen.model.embedding import own_rows
 from smidgen.model.forward import ForwardBatch, Hidden, Mixer
+from smidgen.model.heads.head import LoadedHead
 from smidgen.model.layer import Layer
 from smidgen.model.layers.layer_embedding import LayerEmbedder
 from smidgen.model.lora import LoraBatch, LoraLayer
@@ -35,6 +36,7 @@ class Decoder:
     layer_embedder: LayerEmbedder | None
     layers: list[Layer]
     final_norm: Norm
+    draft_head: LoadedHead | None = None
 
     @property
     def mixers(self) -> list[tuple[Mixer, int]]:
@@ -62,7 +64,8 @@ class Decoder:
     def nbytes(self) -> int:
         idle = sum(part.nbytes - part.step_bytes for part in (self.layer_embedder, *self.layers) if part)
         tables = (None if self.vocabulary.is_shared else self.vocabulary.embedding, self.position_embedding)
-        return self.step_bytes + idle + sum(table.nbytes for table in tables if table is not None)
+        for_drafts = (self.vocabulary.for_drafts, self.draft_head.head if self.draft_head else None)
+        return self.step_bytes + idle + sum(part.nbytes for part in (*tables, *for_drafts) if part is not None)
 
     def forward(self, batch: ForwardBatch) -> Hidden:
         x = self._inputs(batch)
@@ -92,7 +95,14 @@ class Decoder:
 
     def logits(self, hidden: torch.Tensor, lora: LoraBatch | None = None) -> torch.Tensor | None:
         """On rank 0. The others only send their parts."""
-        logits = self.vocabulary.head(hidden, lora)
+        return self._joined(self.vocabulary.head(hidden, lora))
+
+    def draft_logits(self, normed: torch.Tensor) -> torch.Tensor | None:
+        """Like `logits`, for a draft head's states."""
+        head = self.vocabulary.for_drafts or self.vocabulary.head
+        return self._joined(head(normed if head.input_order is None else normed.index_select(1, head.input_order)))
+
+    def _joined(self, logits: torch.Tensor) -> torch.Tensor | None:
         missing = max(self._logit_widths) - logits.shape[1]
         parts = self.group.gather(F.pad(logits, (0, missing)) if missing else logits)
         if parts is None:

@@ -114,6 +114,14 @@ class Recurrent(Protocol):
     def absorb(self, tensors: tuple[torch.Tensor, ...], accepted: Accepted) -> None: ...
 
 
+@runtime_checkable
+class Storing(Mixer, Protocol):
+    """A mixer with keys, which can write them without attending."""
+
+    def store(self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> torch.Tensor:
+        """Returns the queries."""
+
+
 class FeedForward(Half, Protocol):
     @property
     def step_bytes(self) -> int:

@@ -7,6 +7,9 @@ import torch
 
 from smidgen.checkpoint import Checkpoint
 from smidgen.model.decoder import Decoder
+from smidgen.model.heads.choice import rounding_for
+from smidgen.model.heads.head import StoredHead
+from smidgen.model.heads.loading import with_head
 from smidgen.model.layer import Layer
 from smidgen.model.layers.layer_embedding import LayerEmbedder
 from smidgen.model.lossy import cache_scales_of, log_cache_scales, log_fp8_activations
@@ -48,13 +51,15 @@ class DecoderLoader:
         for kind in dict.fromkeys(self._spec.layers):
             self.layer(self._spec.layers.index(kind))
 
-    def decoder(self, layers_loaded: Callable[[int], None]) -> Decoder:
+    def decoder(self, layers_loaded: Callable[[int], None], head: StoredHead | None = None) -> Decoder:
         layers = []
         for index in range(len(self._spec.layers)):
             layers_loaded(index)
             layers.append(self.layer(index))
         layers_loaded(len(layers))
         outer = self._spec.outer_tensors(self._checkpoint, self._shard)
+        rounding = rounding_for(self._spec, self._checkpoint) if head else None
+        output_rounding = None if head and head.spec.has_own_output else rounding
         decoder = Decoder(
             spec=self._spec,
             ops=self._sites.ops,
@@ -64,10 +69,12 @@ class DecoderLoader:
             layers=layers,
             position_embedding=self._sites.table(outer.position_embedding) if outer.position_embedding else None,
             layer_embedder=LayerEmbedder(outer.layer_embedder, self._sites) if outer.layer_embedder else None,
-            vocabulary=self._sites.vocabulary(outer.vocabulary),
+            vocabulary=self._sites.vocabulary(outer.vocabulary, output_rounding),
             vocabulary_site=outer.vocabulary,
             final_norm=self._sites.norm(outer.final_norm),
         )
+        if head:
+            decoder = with_head(decoder, head, self._sites, rounding)
         self._leave_out_unused()
         self._checkpoint.require_all_read()
         log_cache_scales(self._checkpoint, [place.prefix for place in self._placements], decoder.ops.target)

@@ -7,10 +7,11 @@ import torch
 
 from smidgen.checkpoint import Checkpoint
 from smidgen.checkpoint.cache_scales import cache_scale_names, read_cache_scales
+from smidgen.checkpoint.reader import LOAD_TIME_SCHEMES
 from smidgen.ops import Ops, Target
 from smidgen.ops.experts import ROUTE
 from smidgen.ops.fp8_over_4_bits import FEWEST_FP8_ROWS, FP8_OVER_4_BITS
-from smidgen.weights import DenseWeight, IntWeight, Weight
+from smidgen.weights import DenseWeight, Weight, concat
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +30,15 @@ def cache_scales_of(checkpoint: Checkpoint, kv_heads: Mapping[str, int], target:
     return stored or {layer: torch.ones(2, heads) for layer, heads in kv_heads.items()}
 
 
-def round_to_int8(values: torch.Tensor) -> IntWeight:
+def round_rows(values: torch.Tensor, scheme: str) -> Weight:
     """Each row is rounded alone, so the result does not depend on which rank has it."""
-    whole = IntWeight.concat([IntWeight.quantize(rows, bits=8) for rows in values.split(_HEAD_ROWS_AT_ONCE)])
+    whole = concat([LOAD_TIME_SCHEMES[scheme](rows) for rows in values.split(_HEAD_ROWS_AT_ONCE)])
     assert whole
     return whole
+
+
+def round_to_int8(values: torch.Tensor) -> Weight:
+    return round_rows(values, "int8")
 
 
 def rounded_head(head: Weight) -> Weight:

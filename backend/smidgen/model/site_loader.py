@@ -1,9 +1,10 @@
 """Reads what tensor sites declare, and binds it to kernels. It knows no kind of layer."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 
@@ -12,7 +13,7 @@ from smidgen.model.expert_banks import Expert, for_adapters
 from smidgen.model.experts import Experts
 from smidgen.model.folding import folded_expert
 from smidgen.model.lora import LoraLayer, LoraTarget
-from smidgen.model.lossy import rounded_head
+from smidgen.model.lossy import round_rows, rounded_head
 from smidgen.model.projection import Mlp, Module, Projection
 from smidgen.model.sharding import Shard, indices
 from smidgen.model.sites import (
@@ -38,6 +39,7 @@ class Vocabulary(NamedTuple):
     embedding_lora: LoraLayer | None
     head: Projection
     is_shared: bool  # the head's matrix is the embedding
+    for_drafts: Projection | None = None  # a rounded copy of the head
 
 
 class Matrix(NamedTuple):
@@ -70,6 +72,13 @@ class SiteLoader:
         self._short_context = short_context
         self._rope_tables: dict[RopeSite, torch.Tensor] = {}
         self._scratch: dict[ScratchSite, torch.Tensor] = {}
+
+    def over(self, checkpoint: Checkpoint, cache_scales: Mapping[str, torch.Tensor]) -> Self:
+        """For a draft head, which shares the rope tables and the scratch memory."""
+        other = copy.copy(self)
+        other._checkpoint = checkpoint
+        other.cache_scales = cache_scales
+        return other
 
     def norm(self, site: NormSite) -> Norm:
         return site.load(self._checkpoint.tensors.read)
@@ -142,7 +151,7 @@ class SiteLoader:
         """The shared expert, if `experts` takes it as its last."""
         return folded_expert(site, self.ops.target, partial(self._expert_metadata, site))
 
-    def vocabulary(self, site: VocabularySite) -> Vocabulary:
+    def vocabulary(self, site: VocabularySite, draft_rounding: str | None = None) -> Vocabulary:
         target = self.ops.target
         tokens = Axis(site.vocab_size, indices(site.tokens))
         hidden = Axis(site.hidden_size)
@@ -156,6 +165,9 @@ class SiteLoader:
         if site.has_stored_head:
             head = self._checkpoint.stored_weight(site.head, tokens, hidden)
         is_copy = site.is_tied and isinstance(head, DenseWeight) and torch.equal(head.values, stored)
+        for_drafts = None
+        if draft_rounding and isinstance(head, DenseWeight):
+            for_drafts = Projection(self.ops, [Module(round_rows(head.values, draft_rounding))])
         if target.int8_head:
             head = rounded_head(head)
         elif is_copy:
@@ -165,7 +177,9 @@ class SiteLoader:
             lora = LoraLayer(self.ops, [LoraTarget(site.embedding, hidden, tokens)], is_embedding=True)
         module = Module(head, lora_target=LoraTarget(site.head, tokens, hidden))
         projection = Projection(self.ops, [module], after_norm=True)
-        return Vocabulary(embedding, lora, projection, is_shared=is_copy and not target.int8_head)
+        return Vocabulary(
+            embedding, lora, projection, is_shared=is_copy and not target.int8_head, for_drafts=for_drafts
+        )
 
     def _module(self, target: LoraTarget, has_bias: bool) -> Module:
         name, outputs, inputs = target.name, target.outputs, target.inputs

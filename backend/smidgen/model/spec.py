@@ -7,6 +7,7 @@ from typing import NamedTuple
 from smidgen.checkpoint import Checkpoint
 from smidgen.contracts.config import check_degree
 from smidgen.model.forward import CacheNeed, KVNeed, StateNeed
+from smidgen.model.heads.mtp import MtpSpec
 from smidgen.model.layer import LayerSpec
 from smidgen.model.layers import MixerSpec
 from smidgen.model.layers.layer_embedding import EmbedderTensors, embedder_tensors
@@ -56,6 +57,7 @@ class ModelSpec:
     layer_embedding_width: int = 0  # of a token's vector for each layer, where it has those
     logit_cap: float | None = None
     overflows_float16: bool = False
+    mtp: MtpSpec | None = None  # the head that its checkpoint may come with
 
     @cached_property
     def mixers(self) -> list[MixerSpec]:

@@ -6,13 +6,17 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-from smidgen.checkpoint import Checkpoint
+from smidgen.checkpoint import Axis, Checkpoint
 from smidgen.checkpoint.cache_scales import cache_scale_names, locate_cache_scales
 from smidgen.checkpoint.reader import LOAD_TIME_SCHEMES
-from smidgen.model.sharding import Shard
+from smidgen.model.heads.choice import rounding_for
+from smidgen.model.heads.head import StoredHead
+from smidgen.model.layer import LayerSpec
+from smidgen.model.sharding import Shard, indices
 from smidgen.model.sites import (
     EmbeddingSite,
     ExpertsSite,
+    LinearSite,
     MatrixSite,
     MlpSite,
     NormSite,
@@ -39,7 +43,7 @@ class ModelMetadata:
     def __init__(self, spec: ModelSpec, checkpoint: Checkpoint) -> None:
         self.spec = spec
         self.quantization = checkpoint.quantization
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         self._stored: dict[str, WeightMetadata] = {}  # by module
         self._kinds = Counter[int]()  # how many layers are like the one at each index; they are sized once
         first_of_kind: dict[Hashable, int] = {}
@@ -52,7 +56,7 @@ class ModelMetadata:
 
     @property
     def can_be_quantized(self) -> bool:
-        return not self._checkpoint.is_stored_quantized
+        return not self.checkpoint.is_stored_quantized
 
     def quantized(self, scheme: str) -> Self:
         """As if it were quantized so while it loads."""
@@ -62,10 +66,10 @@ class ModelMetadata:
 
     def sites(self, shard: Shard) -> Iterator[tuple[TensorSite, int]]:
         """A rank's, each with how many are like it."""
-        places = self.spec.placements(self._checkpoint, shard)
+        places = self.spec.placements(self.checkpoint, shard)
         for index, count in self._kinds.items():
             yield from ((site, count) for site in self.spec.layers[index].tensors(places[index]))
-        yield from ((site, 1) for site in self.spec.outer_tensors(self._checkpoint, shard).sites)
+        yield from ((site, 1) for site in self.spec.outer_tensors(self.checkpoint, shard).sites)
 
     def stored(self, module: str) -> WeightMetadata:
         return self._stored[module]
@@ -88,14 +92,14 @@ class ModelMetadata:
         return weights
 
     def check_cache_scales(self) -> None:
-        locate_cache_scales(self._checkpoint.tensors, self.spec.kv_heads_by_prefix(self._checkpoint))
+        locate_cache_scales(self.checkpoint.tensors, self.spec.kv_heads_by_prefix(self.checkpoint))
 
     @property
     def has_cache_scales(self) -> bool:
-        return bool(cache_scale_names(self._checkpoint.tensors, list(self.spec.kv_heads_by_prefix(self._checkpoint))))
+        return bool(cache_scale_names(self.checkpoint.tensors, list(self.spec.kv_heads_by_prefix(self.checkpoint))))
 
     def _read(self, site: TensorSite) -> tuple[WeightMetadata, ...]:
-        dense = self._checkpoint.dense_metadata
+        dense = self.checkpoint.dense_metadata
         match site:
             case RopeSite() | ScratchSite():
                 return ()
@@ -117,7 +121,7 @@ class ModelMetadata:
                 ups = [self._module(module, outputs, site.hidden_size) for module in site.up]
                 return (*ups, self._module(site.down, site.hidden_size, site.width))
             case ExpertsSite(is_stacked=True, mlps=(mlp, *_)):
-                stacked = self._checkpoint.stacked_metadata
+                stacked = self.checkpoint.stacked_metadata
                 self._stored[mlp.up[0]] = stacked(mlp.up[0], site.count, mlp.width * mlp.halves, mlp.hidden_size)
                 self._stored[mlp.down] = stacked(mlp.down, site.count, mlp.hidden_size, mlp.width)
                 return self._stored[mlp.up[0]], self._stored[mlp.down]
@@ -129,8 +133,37 @@ class ModelMetadata:
                 return (self._module(site.head, *shape),) if site.has_stored_head else ()
 
     def _module(self, module: str, outputs: int, inputs: int) -> WeightMetadata:
-        self._stored[module] = self._checkpoint.stored_metadata(module, outputs, inputs)
+        self._stored[module] = self.checkpoint.stored_metadata(module, outputs, inputs)
         return self._stored[module]
+
+
+class HeadMetadata(ModelMetadata):
+    """Of a draft head, as if it were a model of its mixers. Its sites include its copy of the output matrix."""
+
+    _OUTPUT = "the served model's output"
+
+    def __init__(self, head: StoredHead, served: ModelMetadata) -> None:
+        layers = tuple(LayerSpec(mixer=mixer, feed_forward=None) for mixer in head.spec.mixers.values())
+        self.spec = replace(served.spec, layers=layers)
+        self.head_spec = head.spec
+        self.checkpoint = head.checkpoint
+        self._stored = {self._OUTPUT: served.head}
+        stored_rounding = None if served.can_be_quantized else rounding_for(served.spec, served.checkpoint)
+        self.quantization = stored_rounding or served.quantization
+        self._quantize = LOAD_TIME_SCHEMES.get(self.quantization)
+        for site in head.spec.tensors(head.spec.placement(head.checkpoint, Shard())):
+            self._read(site)
+
+    def sites(self, shard: Shard) -> Iterator[tuple[TensorSite, int]]:
+        head = self.head_spec
+        yield from ((site, 1) for site in head.tensors(head.placement(self.checkpoint, shard)))
+        if self.loaded(self._OUTPUT).quantize and not head.has_own_output:
+            tokens = Axis(self.spec.vocab_size, indices(shard.part_of(self.spec.vocab_size)))
+            yield ProjectionSite((LinearSite(name=self._OUTPUT, outputs=tokens, inputs=self.spec.hidden_size),)), 1
+
+    def loaded(self, module: str) -> WeightMetadata:
+        stored = self._stored[module]
+        return replace(stored, quantize=self._quantize) if stored.coding == "dense" else stored
 
 
 def _quantizable(site: TensorSite) -> list[str]:

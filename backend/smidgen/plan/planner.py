@@ -9,6 +9,7 @@ from smidgen.checkpoint import HEADERS_ONLY, Checkpoint
 from smidgen.contracts.config import ModelConfig
 from smidgen.errors import ConfigError, SmidgenError
 from smidgen.model.config_json import read_spec
+from smidgen.model.heads.head import StoredHead
 from smidgen.model.spec import ModelSpec
 from smidgen.plan.lossy import described_options, require_4_bit_layers, require_fit_device
 from smidgen.plan.machine import Machine
@@ -47,7 +48,7 @@ class Planner:
         machine: Machine,
         spec: ModelSpec,
         checkpoint: Checkpoint,
-        draft: ModelMetadata | None = None,
+        draft: ModelMetadata | StoredHead | None = None,
     ) -> None:
         if machine.gpus is not None and machine.gpus < config.tensor_parallel and not config.ray_address:
             ranks = config.tensor_parallel
@@ -144,6 +145,7 @@ class Planner:
                 for size, most in _SMALLER_STEPS
                 if size < sizing.limits.requests
             ],
+            [{"speculate": 0}] * (config.speculate is None),
             [{"quantization": name} for name in ("int8", "int4") if self._model.can_be_quantized],
             [{"tensor_parallel": size} for size in _DEGREES if size > config.tensor_parallel and machine.card],
         ]

@@ -9,7 +9,9 @@ import torch
 
 from smidgen.contracts.cache import PAGE_SIZE, HostSize
 from smidgen.contracts.config import ModelConfig
-from smidgen.errors import ConfigError, SmidgenError
+from smidgen.errors import CheckpointError, ConfigError, SmidgenError
+from smidgen.model.heads.choice import most_drafts, own_head
+from smidgen.model.heads.head import StoredHead
 from smidgen.model.lora import slot_values
 from smidgen.model.sharding import Shard
 from smidgen.model.spec import ModelSpec
@@ -17,11 +19,11 @@ from smidgen.ops import Ops, Target
 from smidgen.ops.estimate import AssumingSelector
 from smidgen.plan.cards import Card
 from smidgen.plan.machine import Machine
-from smidgen.plan.metadata import ModelMetadata
+from smidgen.plan.metadata import HeadMetadata, ModelMetadata
 from smidgen.plan.report import RankPlan, gib
 from smidgen.plan.shares import Need
 from smidgen.plan.weights import NO_MEMORY, RankWeights
-from smidgen.plan.workspace import step_bytes
+from smidgen.plan.workspace import head_bytes, step_bytes
 from smidgen.runner.graphs.decode import decode_graph_sizes
 from smidgen.runner.graphs.piecewise import driver_bytes, piecewise_graph_sizes
 from smidgen.runner.host_cache.sizing import host_size, rank_bytes, staging_bytes
@@ -74,23 +76,31 @@ class _Rank:
 
 class Sizing:
     def __init__(
-        self, model: ModelMetadata, config: ModelConfig, machine: Machine, draft: ModelMetadata | None
+        self, model: ModelMetadata, config: ModelConfig, machine: Machine, draft: ModelMetadata | StoredHead | None
     ) -> None:
         spec = model.spec
         card = machine.card
         spec.check_ranks(config.tensor_parallel)
+        head = self._head = _head_metadata(model, config, draft)
+        config = config.replace(speculate=most_drafts(config, head.head_spec if head else None))
         self.config = config
         self.machine = machine
         self.memory = machine.memory
         self.context = wanted_context(config, spec)
         self.limits = step_limits_for(config, spec, card.memory if card else None)
-        self.layout = cache_layout(spec, self.context, ranks=config.tensor_parallel, has_draft_model=draft is not None)
+        self.layout = cache_layout(
+            spec, self.context, ranks=config.tensor_parallel, has_draft_model=bool(draft), has_head=bool(head)
+        )
         self._sharers = machine.ranks_on_device(config.tensor_parallel * config.data_parallel)
         target = target_for(config, torch.device(machine.kind), self._dtype(spec), self.limits.tokens)
         self.ops = self._ops(spec, replace(target, posing_as=cast(Any, card)))
         shards = [Shard(rank, config.tensor_parallel) for rank in range(config.tensor_parallel)]
         ranks = [[RankWeights(model, shard, self.ops, self.context)] for shard in shards]
-        if draft:
+        if head:
+            for models in ranks:
+                models.append(RankWeights(head, models[0].shard, self.ops, self.context))
+                models[1].share_tables(models[0])
+        elif isinstance(draft, ModelMetadata):
             ops = self._ops(draft.spec, draft_target(self.ops.target, self._dtype(draft.spec)))
             ranks[0].append(RankWeights(draft, Shard(), ops, draft_context(draft.spec, spec, self.context)))
         # For each rank, the bytes of its weights that are beyond doubt.
@@ -199,14 +209,14 @@ class Sizing:
         return Ops(AssumingSelector(target, self.config.disable_kernels), spec.norm_shape, spec.vocab_size)
 
     def _rank(self, models: list[RankWeights]) -> _Rank:
-        """The served model comes first, and then any draft model."""
+        """The served model comes first, and then any draft model or head."""
         config = self.config
         served = models[0]
         caches = [
             CachePlan(each.spec.caches(each.shard, each.max_context), layout, each.target.cache_dtype)
             for each, layout in zip(models, (self.layout, draft_layout(self.layout)), strict=False)
         ]
-        states = StatePlan(served.spec.caches(served.shard, self.context), served.target.dtype, config.speculate)
+        states = StatePlan(served.spec.caches(served.shard, self.context), served.target.dtype, config.speculate or 0)
         slot_bytes = slot_values(served.lora_shapes.elements(), config.max_adapter_rank) * served.target.dtype.itemsize
         page_tables = empty_page_tables(self.layout, self.limits.requests, self.context, NO_MEMORY)
         plan = RankPlan(
@@ -245,10 +255,12 @@ class Sizing:
             # Each of the smaller decode graphs keeps its result.
             rows = sum(decode_graph_sizes(limits.requests)[:-1]) + sum(decode_graph_sizes(verified))
             graph_results = (1 + config.uses_adapters) * rows * spec.hidden_size * served.target.dtype.itemsize
-            draft = drafts[0].spec if drafts else None
+            draft = drafts[0].spec if drafts and not self._head else None
             sizes = piecewise_graph_sizes(piecewise_tokens)
             overhead += driver_bytes(sizes, spec, draft, has_adapters=config.uses_adapters)
         step = step_bytes(models, tokens=tokens, sampled=sampled, graph_tokens=graph_tokens)
+        if self._head:
+            step += head_bytes(served, self._head.head_spec, requests=limits.requests, verified=verified)
         slack = slack_bytes(rank.plan.weights)
         state = rank.plan.state + empty_counts(limits.requests, spec.vocab_size, NO_MEMORY).nbytes
         certain = rank.plan.adapter_slots + state + UNMEASURED_GPU_BYTES
@@ -274,6 +286,18 @@ def check_host_memory(config: ModelConfig, others: Mapping[str, ModelConfig]) ->
         f"host_cache_mib is {config.host_cache_mib}{replicas}, but this machine or container has {total} MiB, "
         f"of which the workers need at least {workers}{beside}"
     )
+
+
+def _head_metadata(
+    model: ModelMetadata, config: ModelConfig, draft: ModelMetadata | StoredHead | None
+) -> HeadMetadata | None:
+    head = draft if isinstance(draft, StoredHead) else own_head(config, model.spec, model.checkpoint)
+    try:
+        return HeadMetadata(head, model) if head else None
+    except CheckpointError as error:
+        if head and head.is_optional:
+            return None
+        raise CheckpointError(f"draft_model: {error}") from None
 
 
 def _surely(models: list[RankWeights]) -> int:

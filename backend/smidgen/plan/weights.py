@@ -88,6 +88,11 @@ class RankWeights:
         for site, count in model.sites(shard):
             self.nbytes += count * self._site_bytes(site, count)
 
+    def share_tables(self, served: "RankWeights") -> None:
+        """A draft head takes the served model's rope tables and scratch memory, where they are alike."""
+        self._ropes -= served._ropes
+        self._scratch -= served._scratch
+
     @property
     def rope_bytes(self) -> int:
         return sum(

@@ -2,6 +2,7 @@
 
 import torch
 
+from smidgen.model.heads.head import HeadSpec
 from smidgen.plan.weights import RankWeights
 from smidgen.runner.runner import SCORED_AT_ONCE
 
@@ -30,3 +31,11 @@ def step_bytes(models: list[RankWeights], *, tokens: int, sampled: int, graph_to
     pools = sum(_forward_bytes(weights, graph_tokens) for weights in models) if graph_tokens else 0
     logits = _logit_bytes(models[0], max(sampled, min(SCORED_AT_ONCE, tokens)))
     return int(_MARGIN * (launched + pools + logits))
+
+
+def head_bytes(served: RankWeights, head: HeadSpec, *, requests: int, verified: int) -> int:
+    """What a draft head adds: each row's state, and the logits of its largest pass, which its graphs keep."""
+    itemsize = served.target.dtype.itemsize
+    drafts = min(requests * max(head.block, 1), verified if head.block else verified // 2)
+    logits = drafts * served.spec.vocab_size * (itemsize + torch.float32.itemsize)
+    return requests * head.hidden_size * itemsize + logits

@@ -11,7 +11,7 @@ overlap, each beginning a little further on, and the page table names only the p
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -21,20 +21,23 @@ from smidgen.model.sharding import Shard
 from smidgen.model.spec import ModelSpec
 
 
-def cache_layout(spec: ModelSpec, max_context: int, *, ranks: int, has_draft_model: bool) -> CacheLayout:
+def cache_layout(
+    spec: ModelSpec, max_context: int, *, ranks: int, has_draft_model: bool, has_head: bool = False
+) -> CacheLayout:
     """The same on every rank, and made to suit the first, which has the most heads."""
     sizes = defaultdict[CacheSpec, list[int]](list)
     for need in spec.caches(Shard(0, ranks), max_context):
         if isinstance(need, KVNeed):
             sizes[need.spec].append(need.values_per_token)
-    if has_draft_model and FullKV() not in sizes:  # it needs every page of a request
-        return CacheLayout()
+    if (has_draft_model or has_head) and FullKV() not in sizes:  # it needs every page of a request
+        return CacheLayout(lookahead=int(has_head))
     layers = {group: sum(each) // min(each) for group, each in sizes.items()}
-    return CacheLayout.of(layers, {group: min(each) for group, each in sizes.items()})
+    layout = CacheLayout.of(layers, {group: min(each) for group, each in sizes.items()})
+    return replace(layout, lookahead=int(has_head))
 
 
 def draft_layout(served: CacheLayout) -> CacheLayout:
-    """All of a draft model's layers use the page table that keeps everything."""
+    """All of a drafter's layers use the page table that keeps everything."""
     return CacheLayout(served.groups[:1])
 
 

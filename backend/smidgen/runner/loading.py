@@ -13,6 +13,7 @@ from smidgen.errors import CheckpointError, ConfigError
 from smidgen.files.model_folder import fingerprints
 from smidgen.model.config_json import read_spec
 from smidgen.model.decoder import Decoder
+from smidgen.model.heads.head import StoredHead
 from smidgen.model.loading import DecoderLoader
 from smidgen.model.spec import ModelSpec
 from smidgen.ops import Ops, Selector, Target
@@ -68,6 +69,7 @@ def load_decoder(
     group: Group,
     max_context: int,
     report: Report,
+    head: StoredHead | None = None,
 ) -> Loaded:
     def loader(rules: Rules) -> DecoderLoader:
         ops = Ops(Selector(target, rules), spec.norm_shape, spec.vocab_size)
@@ -76,7 +78,7 @@ def load_decoder(
     report(Progress("testing kernels", 0, 1))
     rules = _kernel_rules(load, target, (fingerprints(load.folder), group.rank, group.size), report)
     seconds = compile_ahead(load, target, rules, report, lambda rules: loader(rules).one_layer_of_each_kind())
-    decoder = loader(rules).decoder(lambda done: report(Progress("loading layers", done, len(spec.layers))))
+    decoder = loader(rules).decoder(lambda done: report(Progress("loading layers", done, len(spec.layers))), head)
     return Loaded(decoder, seconds)
 
 

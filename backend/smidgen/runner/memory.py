@@ -70,7 +70,7 @@ def _spare_gpu_bytes(runner: Runner, fraction: float, limits: StepLimits, piecew
         _run(runner, verifying)
     # The allocator still holds what the step needed at its peak.
     free, total = torch.cuda.mem_get_info()
-    draft = runner.drafter.model.decoder.spec if runner.drafter else None
+    draft = runner.draft_model
     free -= driver_bytes(piecewise_sizes[:-1], runner.decoder.spec, draft, has_adapters=bool(runner.adapters))
     spare = min(int(total * fraction) - torch.cuda.memory_reserved(), free) - UNMEASURED_GPU_BYTES
     runner.allocate_cache(0, 0, [], [])

@@ -20,7 +20,9 @@ from smidgen.runner.sampling.filters import AwaitMasks
 from smidgen.runner.sampling.results import Logprobs, PendingResult, Sampled
 from smidgen.runner.sampling.sampler import Sampler, Verification
 from smidgen.runner.speculation.draft_model import DraftModel
-from smidgen.runner.speculation.drafter import Drafted, Drafter
+from smidgen.runner.speculation.drafter import Cached, Drafted, Drafter
+from smidgen.runner.speculation.head_drafter import HeadDrafter
+from smidgen.runner.speculation.paged_head import PagedHead
 from smidgen.runner.transfer import upload
 
 SCORED_AT_ONCE = 128  # bounds the logits that prompt log-probabilities need
@@ -44,7 +46,10 @@ class Runner:
         self.layout = layout
         self.max_batch_size = max_batch_size
         self.adapters = adapters
+        self.most_drafts = most_drafts
         self.most_verified = most_verified
+        self.draft_model = draft.spec if draft else None  # only on rank 0
+        self.draft_head = decoder.draft_head.spec if decoder.draft_head else None
         self.device = decoder.ops.target.device
         self.group = decoder.group
         self._sampler = Sampler(decoder.ops, max_batch_size, spec.vocab_size)
@@ -60,7 +65,10 @@ class Runner:
         if draft:
             draft_model = PagedModel(draft, self._rows, draft_layout(layout))
             self.drafter = DraftModel(draft_model, self._rows, self._sampler, spec.vocab_size)
-            self.model.taps = self.drafter.taps
+        elif decoder.draft_head:
+            head = PagedHead(decoder, self._rows, draft_layout(layout), most_drafts)
+            self.drafter = HeadDrafter(head, decoder, self._rows, self._sampler, most_verified)
+        self.model.taps = self.drafter.taps if self.drafter else ()
         if most_verified and self.group.rank == 0:
             _ = decoder.ops.accept  # its self-test must not wait for the first draft
         self.blocks = 0  # of the KV cache
@@ -73,7 +81,7 @@ class Runner:
         self._batch = FlatBatch.decoding([], [], [])  # likewise
 
     @property
-    def models(self) -> list[PagedModel]:
+    def models(self) -> list[Cached]:
         return [self.model, self.drafter.model] if self.drafter else [self.model]
 
     @property

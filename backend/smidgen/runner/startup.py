@@ -1,12 +1,14 @@
 """From a config to a runner that is ready: device, kernels, weights, cache and graphs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from smidgen.checkpoint import Checkpoint
 from smidgen.contracts.messages import Load, Progress, Ready
 from smidgen.model.config_json import read_spec
+from smidgen.model.heads.choice import choose_head, most_drafts
 from smidgen.model.lora import AdapterSlots
 from smidgen.model.spec import ModelSpec
 from smidgen.ranks.group import Group
@@ -51,10 +53,16 @@ def start_runner(
     checkpoint = Checkpoint(load.folder, config.quantization, group.device)
     if vet:
         vet(load, spec, checkpoint, group.device)
-    loaded = [load_decoder(load, spec, checkpoint, target=target, group=group, max_context=context, report=report)]
+    head = choose_head(config, spec, checkpoint, load.draft_folder)
+    loaded = [
+        load_decoder(load, spec, checkpoint, target=target, group=group, max_context=context, report=report, head=head)
+    ]
     quantization = checkpoint.quantization
-    del checkpoint  # its mapped files would count as memory in use
-    if load.draft_folder and group.rank == 0:
+    del checkpoint, head  # their mapped files would count as memory in use
+    draft_head = loaded[0].decoder.draft_head
+    config = config.replace(speculate=most_drafts(config, draft_head.spec if draft_head else None))
+    load = replace(load, config=config)
+    if load.draft_folder and not draft_head and group.rank == 0:
         loaded.append(load_draft_model(load, loaded[0].decoder, report))
 
     report(Progress("sizing the cache", 0, 1))
@@ -65,8 +73,8 @@ def start_runner(
     if runner.host_cache:
         pages = [stack for model in runner.models for stack in model.cache_plan.stacks]
         runner.host_cache.attach(pages, runner.model.state_plan.stacks)
-    if config.speculate:
-        runner.costs = time_steps(runner, config.speculate, size.max_context, report)
+    if runner.most_drafts:
+        runner.costs = time_steps(runner, runner.most_drafts, size.max_context, report)
     if config.prefill_delay_ms or (runner.device.type == "cuda" and not config.max_step_tokens):
         runner.prefill_costs = time_prefills(runner, size.max_context, report)
     return runner, _ready(runner, loaded, quantization, size)
@@ -79,13 +87,19 @@ def _runner_for(load: Load, loaded: list[Loaded], limits: StepLimits) -> Runner:
     if config.uses_adapters:
         slots = AdapterSlots(decoder.ops, decoder.lora_layers, config.adapter_slots, config.max_adapter_rank)
         adapters = Adapters(decoder, slots, load.folder, config.quantization)
-    has_draft_model = bool(decoder.group.largest(len(drafts)))
+    layout = cache_layout(
+        decoder.spec,
+        decoder.max_context,
+        ranks=decoder.shard.size,
+        has_draft_model=bool(decoder.group.largest(len(drafts))),
+        has_head=decoder.draft_head is not None,
+    )
     return Runner(
         decoder,
-        cache_layout(decoder.spec, decoder.max_context, ranks=decoder.shard.size, has_draft_model=has_draft_model),
+        layout,
         max_batch_size=limits.requests,
         adapters=adapters,
-        most_drafts=config.speculate,
+        most_drafts=config.speculate or 0,
         most_verified=most_verified(config, limits, decoder.group.device),
         draft=drafts[0] if drafts else None,
     )
@@ -112,7 +126,7 @@ def _allocate_cache(runner: Runner, load: Load, limits: StepLimits, report: Repo
     if runner.device.type == "cuda":
         report(Progress("recording CUDA graphs", 0, 1))
     most_decoded = max(size.most_running(runner.max_batch_size), runner.most_verified)
-    decode_sizes = [*decode_graph_sizes(most_decoded), 1 + load.config.speculate]
+    decode_sizes = [*decode_graph_sizes(most_decoded), 1 + runner.most_drafts]
     runner.allocate_cache(size.blocks, size.state_slots, decode_sizes, piecewise_sizes)
     return size
 

@@ -96,7 +96,8 @@ class Scheduler:
 
     def submit(self, request: Submit) -> None:
         proposer = self._speculation.proposer_for(request) if self._speculation else None
-        sequence = self._waiting[request.request_id] = Sequence(request, self._short_context, proposer)
+        sequence = Sequence(request, self._short_context, proposer, self._cache.lookahead)
+        self._waiting[request.request_id] = sequence
         self._policy.add(sequence, self._cache.cached_tokens(sequence))
 
     def abort(self, request_id: int) -> None:
@@ -303,6 +304,8 @@ class Scheduler:
             step.sampled.append(len(step.tokens) - 1)
             awaited.sampled.append(sequence)
             sequence.pending += 1
+        elif end < len(sequence.tokens):
+            step.next_tokens[len(step.tokens) - 1] = sequence.tokens[end]
 
     def _standing(self, awaited: _Awaited, result: StepResult) -> list[tuple[Sequence, int]]:
         """Each token's owner and its place in the result, but for those that follow a wrong draft."""

@@ -14,10 +14,11 @@ NO_ROW = -1
 
 
 class Sequence:
-    def __init__(self, request: Submit, short_context: int, proposer: Proposer | None) -> None:
+    def __init__(self, request: Submit, short_context: int, proposer: Proposer | None, lookahead: int = 0) -> None:
         self.request = request
         self.proposer = proposer
         self._short_context = short_context
+        self._lookahead = lookahead
         self.seed = secrets.randbits(64) if request.sampling.seed is None else request.sampling.seed
         self.tokens = list(request.prompt_ids)
         self.max_length = len(self.tokens) + request.max_tokens
@@ -70,10 +71,10 @@ class Sequence:
         self._name_pages_anew()
 
     def page_key(self, index: int) -> bytes:
-        """Names a page by all the tokens up to its end. The hash is cryptographic, so no prompt can pose as another."""
+        """Names a page by the tokens that it depends on. The hash is cryptographic: no prompt can pose as another."""
         while len(self._keys) <= index + 1:
             start = (len(self._keys) - 1) * PAGE_SIZE
-            tokens = array("i", self.tokens[start : start + PAGE_SIZE])
+            tokens = array("i", self.tokens[start : start + PAGE_SIZE + self._lookahead])
             self._keys.append(hashlib.blake2b(self._keys[-1] + tokens.tobytes(), digest_size=32).digest())
         return self._keys[index + 1]
 

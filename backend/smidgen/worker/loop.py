@@ -30,7 +30,7 @@ class Loop:
         self._tell_followers = tell_followers
         speculation = None
         if self.runner.costs:
-            speculation = SpeculationPolicy(load.config.speculate, self.runner.costs, always=load.always_draft)
+            speculation = SpeculationPolicy(self.runner.most_drafts, self.runner.costs, always=load.always_draft)
             speculation.log_costs()
         delay_limit = None
         if self.runner.prefill_costs:

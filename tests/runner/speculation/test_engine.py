@@ -90,7 +90,7 @@ def test_an_id_may_be_an_added_token_in_one_tokenizer_alone(served, tmp_path, co
 
 def test_what_is_wrong_with_a_draft_model_is_said_under_its_key(served, tmp_path):
     with pytest.raises(ConfigError, match="draft_model is set, but speculate is 0"):
-        Engine(served.folder, draft_model=served.draft).start()
+        Engine(served.folder, speculate=0, draft_model=served.draft).start()
     with pytest.raises(CheckpointError, match="draft_model: there is no folder"):
         Engine(served.folder, speculate=2, draft_model=tmp_path / "absent").start()
     with pytest.raises(CheckpointError, match=r"draft_model: .*config\.json"):

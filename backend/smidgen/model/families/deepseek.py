@@ -7,6 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from smidgen.model.families.family import Family, named, only
+from smidgen.model.heads.mtp import MtpNames, MtpSpec
 from smidgen.model.layers import AttentionSpec, FeedForwardSpec, MlaSpec, MlpSpec, MoeSpec
 from smidgen.model.layers.router import SigmoidRouter
 from smidgen.model.rope import Rope
@@ -51,7 +52,22 @@ class DeepseekExperts(Family):
         )
 
     def model(self, model: ModelSpec) -> ModelSpec:
-        return replace(model, names=(Names(unused=self.drafting_layers("model")),))
+        mtp = self._mtp(model) if self.num_nextn_predict_layers else None
+        return replace(model, names=(Names(unused=self.drafting_layers("model")),), mtp=mtp)
+
+    def _mtp(self, model: ModelSpec) -> MtpSpec:
+        names = MtpNames(
+            root=f"model.layers.{self.num_hidden_layers}",
+            layer=None,
+            embedding_norm="enorm",
+            hidden_norm="hnorm",
+            join="eh_proj",
+            final_norm="shared_head.norm",
+            unused=("embed_tokens.", "shared_head.head."),
+        )
+        is_declared = "num_nextn_predict_layers" in self.model_fields_set
+        layer = model.layers[-1]
+        return MtpSpec.of(names, layer, hidden_size=model.hidden_size, norm=model.norm, is_declared=is_declared)
 
     def is_dense(self, index: int) -> bool:
         return index < self.first_k_dense_replace

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from smidgen.model.families.family import FULL, QK_NORMS, Family, only
+from smidgen.model.heads.mtp import MtpNames, MtpSpec
 from smidgen.model.layers import AttentionSpec, FeedForwardSpec, GatedDeltaSpec, MixerSpec, MlpSpec, MoeSpec
 from smidgen.model.rope import Rope
 from smidgen.model.spec import ModelSpec, Names
@@ -13,6 +14,15 @@ from smidgen.ops.gated_delta import DeltaShape
 
 _UNUSED = ("model.visual.", "mtp.")  # the vision tower, and the head that drafts
 _OF_IMAGES = ("mrope_section", "mrope_interleaved")  # for text, that rope is the plain one
+_MTP = MtpNames(
+    root="mtp",
+    layer="layers.0",
+    embedding_norm="pre_fc_norm_embedding",
+    hidden_norm="pre_fc_norm_hidden",
+    join="fc",
+    final_norm="norm",
+    unused=tuple(f"layers.{index}" for index in range(1, 10)),
+)
 
 
 class Qwen35(Family):
@@ -39,6 +49,7 @@ class Qwen35(Family):
     linear_value_head_dim: int = Field(128, gt=0, le=256)
     linear_num_key_heads: PositiveInt = 16
     linear_num_value_heads: PositiveInt = 32
+    mtp_num_hidden_layers: NonNegativeInt = 0
 
     def mixer(self, attention: AttentionSpec, index: int) -> MixerSpec:
         if self._is_attention(index):
@@ -58,6 +69,10 @@ class Qwen35(Family):
     def model(self, model: ModelSpec) -> ModelSpec:
         if not any(map(self._is_attention, range(self.num_hidden_layers))):
             raise ValueError(f"layer_types has no {FULL} layer, and a model without one is not supported")
+        layer = next(layer for layer in reversed(model.layers) if isinstance(layer.mixer, AttentionSpec))
+        is_declared = self.mtp_num_hidden_layers > 0
+        mtp = MtpSpec.of(_MTP, layer, hidden_size=model.hidden_size, norm=model.norm, is_declared=is_declared)
+        model = replace(model, mtp=mtp)
         return replace(model, names=(Names(root="model.language_model", unused=_UNUSED), Names(unused=_UNUSED)))
 
     def read_rope(self, theta: float, *sections: dict[str, Any]) -> Rope:

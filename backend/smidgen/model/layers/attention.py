@@ -166,19 +166,28 @@ class Attention:
 
     def __call__(self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> torch.Tensor:
         projected = self._qkv(x, batch.lora)
-        if self._gate_output is None:
-            return self._output(self._attend(projected, batch, cache).flatten(1), batch.lora)
-        qkv = projected[:, math.prod(self.core_output) :].contiguous()
-        return self._output(self._gate_output(self._attend(qkv, batch, cache).flatten(1), projected), batch.lora)
+        attended = self._attend(projected, batch, cache).flatten(1)
+        return self._output(self._gate_output(attended, projected) if self._gate_output else attended, batch.lora)
+
+    def store(self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> torch.Tensor:
+        return self._kernels.rope_and_store(*self._rope_arguments(self._qkv(x, batch.lora), batch, cache))
 
     def core(self, inputs: tuple[torch.Tensor, ...], cache: LayerCache) -> torch.Tensor:
         return self._kernels.attend(*inputs, *cache.tensors, self._cache_scales, cache.batch, self._scoring)
 
-    def _attend(self, qkv: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> torch.Tensor:
+    def _attend(self, projected: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> torch.Tensor:
+        of_rope = self._rope_arguments(projected, batch, cache)
+        if self._kernels.rope_and_attend and cache.batch.distinct_rows:
+            return self._kernels.rope_and_attend(*of_rope, self._scoring)
+        queries = self._kernels.rope_and_store(*of_rope)
+        return batch.cut(self, (queries,)) if batch.cut else self.core((queries,), cache)
+
+    def _rope_arguments(self, projected: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> tuple[Any, ...]:
+        qkv = projected[:, math.prod(self.core_output) :].contiguous() if self._gate_output else projected
         if self._norm_across_heads:
             qkv = self._norm_across_heads(qkv)
         rope_positions = batch.positions if batch.rope_positions is None else batch.rope_positions
-        of_rope = (
+        return (
             qkv,
             self._qk_norm,
             *cache.tensors,
@@ -188,7 +197,3 @@ class Attention:
             rope_positions,
             self._options,
         )
-        if self._kernels.rope_and_attend and cache.batch.distinct_rows:
-            return self._kernels.rope_and_attend(*of_rope, self._scoring)
-        queries = self._kernels.rope_and_store(*of_rope)
-        return batch.cut(self, (queries,)) if batch.cut else self.core((queries,), cache)

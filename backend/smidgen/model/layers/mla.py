@@ -138,15 +138,18 @@ class Mla:
         self.core_output: tuple[int, ...] = (shape.heads, shape.value_size)
 
     def __call__(self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> torch.Tensor:
-        projected = self._down(x, batch.lora)
-        queries = self._kernels.store_latents(
-            projected, self._query_norm, self._latent_norm, *cache.tensors, cache.batch, self._heads.rotation
-        )
+        queries = self.store(x, batch, cache)
         if self._query_up:
             queries = self._query_up(queries, batch.lora)
         inputs = (queries.unflatten(1, self.core_inputs[0]),)
         attended = batch.cut(self, inputs) if batch.cut else self.core(inputs, cache._replace(lora=batch.lora))
         return self._output(attended.flatten(1), batch.lora)
+
+    def store(self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> torch.Tensor:
+        projected = self._down(x, batch.lora)
+        return self._kernels.store_latents(
+            projected, self._query_norm, self._latent_norm, *cache.tensors, cache.batch, self._heads.rotation
+        )
 
     def core(self, inputs: tuple[torch.Tensor, ...], cache: LayerCache) -> torch.Tensor:
         adapters = None

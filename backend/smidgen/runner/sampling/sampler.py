@@ -1,6 +1,7 @@
 """Each row's sampling settings, and the step from logits to tokens."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +35,12 @@ def advance(tensors: SamplingTensors, positions: torch.Tensor | int) -> None:
         keys.add_(positions, alpha=stride)
 
 
+def sampling_tensors(columns: Sequence[torch.Tensor]) -> SamplingTensors:
+    """From `Sampler.columns`, once they are on the device."""
+    temperature, top_p, min_p = (bits.view(torch.float32) for bits in columns[:3])
+    return SamplingTensors(temperature, columns[3], top_p, min_p, *columns[4:6])
+
+
 class Sampler:
     def __init__(self, ops: Ops, rows: int, vocab_size: int) -> None:
         self._ops = ops
@@ -64,6 +71,10 @@ class Sampler:
         self._keys[:, row] = np.frombuffer(hashlib.blake2b(hex(admission.seed).encode(), digest_size=8).digest(), "<u4")
         self._logprobs[row] = NO_LOGPROBS if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
         self._penalties.admit(admission)
+
+    def columns(self, rows: np.ndarray, positions: Ints) -> list[np.ndarray]:
+        keys = (self._keys[:, rows] + KEY_STRIDES * np.array(positions, np.uint32)).astype(np.int32)
+        return [*float_bits(self._filters[:, rows]), self._top_k[rows], *keys]
 
     def tensors(self, rows: list[int], positions: list[int]) -> SamplingTensors:
         return self._upload(np.array(rows), positions)[0]
@@ -114,7 +125,5 @@ class Sampler:
     def _upload(
         self, rows: np.ndarray, positions: list[int], *others: Ints
     ) -> tuple[SamplingTensors, list[torch.Tensor]]:
-        keys = (self._keys[:, rows] + KEY_STRIDES * np.array(positions, np.uint32)).astype(np.int32)
-        columns = upload(self._device, *float_bits(self._filters[:, rows]), self._top_k[rows], *keys, *others)
-        temperature, top_p, min_p = (bits.view(torch.float32) for bits in columns[:3])
-        return SamplingTensors(temperature, columns[3], top_p, min_p, *columns[4:6]), columns[6:]
+        columns = upload(self._device, *self.columns(rows, positions), *others)
+        return sampling_tensors(columns[:6]), columns[6:]

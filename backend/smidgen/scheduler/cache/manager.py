@@ -65,6 +65,7 @@ class CacheManager:
         host: HostSize | None = None,
     ) -> None:
         self._layout = layout
+        self.lookahead = layout.lookahead
         brief_blocks = layout.blocks_for_tokens(_BRIEF_TOKENS)
         self._host = HostTier(host, blocks, state_slots, brief_blocks=brief_blocks) if host else None
         self._pool = self._host.pages if self._host else BlockPool(blocks)
@@ -177,7 +178,7 @@ class CacheManager:
         The same step's requests can share them, since `Runner.forward` has keys written before they are read. That
         holds because the scheduler preempts only before it gives a step's first token.
         """
-        full_pages = min(sequence.computed, len(sequence.tokens)) // PAGE_SIZE
+        full_pages = min(sequence.computed, len(sequence.tokens) - self.lookahead) // PAGE_SIZE
         while self._prefix_cache and sequence.published < full_pages:
             for group in self._groups:
                 group.publish(sequence, sequence.published)
