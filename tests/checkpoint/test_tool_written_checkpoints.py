@@ -17,13 +17,11 @@ from support.models import (
     relative_error,
     tool_written_models,
 )
+from support.near_ties import near_ties
 from support.ranks import on_threads
 
 MODELS = tool_written_models()
 FP8_MODELS = sorted(name for name in MODELS if "fp8" in name)
-# Their routers come closer to a tie than bfloat16 can tell, so a few tokens go to other experts, in the torch reference
-# too. In bfloat16 the worst token in 20 is left out. In float16 and float32 none is.
-NEAR_TIES = ("hf-qwen3_5_moe", "ct-qwen3_5_moe-w4a16")
 
 
 def test_the_larger_set_is_whole():
@@ -69,10 +67,13 @@ def run_on_fast_kernels(name, dtype, **config):
     assert core.ready.fallbacks == []
     kernels = {kernel for operation, kernel in core.ready.kernels.items() if operation != "dense_matmul"}
     assert kernels <= {"triton", "gluon", "cublas"}
-    logits = core.prompt_logits(expected["input_ids"].tolist()).float()
-    kept = torch.arange(len(logits))
-    if dtype == "bfloat16" and name in NEAR_TIES:
-        kept = (logits - expected["logits"]).norm(dim=1).argsort()[: -len(logits) // 20]
+    prompt = expected["input_ids"].tolist()
+    logits = core.prompt_logits(prompt).float()
+    kept = torch.ones(len(logits), dtype=torch.bool)
+    if "expert_route" in core.ready.kernels:
+        # Of the worst token in 20, those are left out that rounding can send to another expert.
+        worst = (logits - expected["logits"]).norm(dim=1).topk(len(logits) // 20).indices
+        kept[worst] = ~near_ties(MODELS[name], prompt, LIMITS[dtype])[worst]
     error = relative_error(logits[kept], expected["logits"][kept])
     print(f"{name} {dtype} {config}: relative error {error:.2g}")
     return error, core.ready.kernels

@@ -129,9 +129,16 @@ def write_model(folder, keys, **saving):
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(
-        config_of(COMMON | keys), attn_implementation="eager", experts_implementation="eager"
-    )
+    config = config_of(COMMON | keys)
+    # Transformers 5.17, with which the GPU tests run, ignores three keys that later releases follow.
+    if config.model_type == "minimax_m2" and "rotary_dim" in keys:
+        config.rope_parameters.setdefault("partial_rotary_factor", config.rotary_dim / config.head_dim)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+    for module in model.modules():
+        if type(module).__name__ == "GptOssExperts":
+            module.limit = keys.get("swiglu_limit", module.limit)
+        elif type(module).__name__ == "NemotronHMamba2Mixer":
+            module.time_step_limit = config.time_step_limit
     for parameter in model.eval().requires_grad_(False).parameters():
         if parameter.dim() == 1:  # norms and biases start out all alike
             parameter += 0.2 * torch.randn_like(parameter)
