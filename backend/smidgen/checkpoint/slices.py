@@ -58,7 +58,7 @@ class Axis:
     def read(self) -> torch.Tensor:
         return torch.cat([torch.arange(run.start, run.stop) for run in self.runs])
 
-    @property
+    @cached_property
     def count(self) -> int:
         return sum(map(len, self.runs))
 
@@ -66,6 +66,7 @@ class Axis:
         """The runs in a stored tensor, whose elements may be words that hold several values."""
         return [slice(run.start * bits // word_bits, -(-run.stop * bits // word_bits)) for run in self.runs]
 
+    @cached_property
     def places(self) -> torch.Tensor | None:
         """Where the wanted values lie among those read. None: just as they are."""
         if self.wanted is None or torch.equal(self.wanted, self.read):
@@ -92,7 +93,7 @@ class WeightSlice(NamedTuple):
         return weight.with_codes_of_only(self.outputs.read, self.inputs.read)
 
     def wanted(self, weight: Weight) -> Weight:
-        if (outputs := self.outputs.places()) is not None:
+        if (outputs := self.outputs.places) is not None:
             weight = weight.take_out(outputs)
-        inputs = self.inputs.places()
+        inputs = self.inputs.places
         return weight if inputs is None else weight.take_in(inputs)

@@ -14,6 +14,8 @@ from smidgen.files.model_folder import refuse_lfs_pointer, weight_files
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 HEADERS_ONLY = torch.device("meta")  # as the device of a checkpoint whose values are not read, and may be absent
+_MOST_PINNED_BYTES = 2**24  # torch keeps the pinned memory that it has handed out
+_MOST_CHECKED_ON_HOST = 2**15  # bytes; for these, that is quicker than waiting for the device
 _DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
     "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64,
@@ -43,19 +45,31 @@ def _open(path: Path, device: torch.device) -> Any:
 
 def is_finite(tensor: torch.Tensor) -> bool:
     if tensor.dtype == torch.float8_e4m3fn:  # it has no reductions of its own; its NaNs are 0x7f and 0xff
-        return not ((tensor.view(torch.int8).max() == 0x7F) | (tensor.view(torch.uint8).max() == 0xFF))
+        return (tensor.view(torch.uint8) | 0x80).max().item() != 0xFF
     if tensor.dtype == torch.float8_e8m0fnu:
         return bool(tensor.view(torch.uint8).max() != 0xFF)
-    return not tensor.is_floating_point() or bool(torch.stack(tensor.aminmax()).isfinite().all())
+    return not tensor.is_floating_point() or all(math.isfinite(end.item()) for end in tensor.aminmax())
 
 
-def _copy(mapped: torch.Tensor, cut: Cut, device: torch.device) -> torch.Tensor:
-    """A copy even on the CPU: a mapped file that is replaced while we serve would change the weights."""
-    part = mapped.view(torch.uint8) if mapped.itemsize == 1 else mapped  # float8 has no cat
+def _cut(mapped: torch.Tensor, cut: Cut) -> torch.Tensor:
+    part = mapped
     for dimension, slices in enumerate(cut):
         pieces = [part[(*[slice(None)] * dimension, each)] for each in slices]
-        part = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dimension)
-    return part.to(device, copy=True).contiguous().view(mapped.dtype)
+        if len(pieces) == 1:
+            part = pieces[0]
+        elif mapped.itemsize == 1:  # float8 has no cat
+            part = torch.cat([piece.view(torch.uint8) for piece in pieces], dimension).view(mapped.dtype)
+        else:
+            part = torch.cat(pieces, dimension)
+    return part
+
+
+def _copy(part: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy even on the CPU: a mapped file that is replaced while we serve would change the weights."""
+    if device.type == "cuda" and part.is_contiguous() and part.nbytes <= _MOST_PINNED_BYTES:
+        # Every core takes a part of the file's page faults, and the host does not wait for the device.
+        return part.pin_memory().to(device, copy=True, non_blocking=True)
+    return part.to(device, copy=True).contiguous()
 
 
 class Tensors:
@@ -125,7 +139,7 @@ class Tensors:
 
     def read_bytes(self, name: str, rows: int = 1, cut: Cut = ()) -> torch.Tensor:
         """In that many rows and on the device, for a tensor whose type is only a container."""
-        return _copy(self._mapped(name).flatten().view(torch.uint8).view(rows, -1), cut, self.device)
+        return _copy(_cut(self._mapped(name).flatten().view(torch.uint8).view(rows, -1), cut), self.device)
 
     def _file(self, name: str) -> Any:
         if name not in self._files:
@@ -166,7 +180,8 @@ class Tensors:
     def _read(
         self, name: str, shape: Shape, dtypes: Collection[torch.dtype], device: torch.device, cut: Cut = ()
     ) -> torch.Tensor:
-        tensor = _copy(self._checked(name, shape, dtypes), cut, device)
-        if not is_finite(tensor):
+        part = _cut(self._checked(name, shape, dtypes), cut)
+        tensor = _copy(part, device)
+        if not is_finite(part if part.nbytes <= _MOST_CHECKED_ON_HOST else tensor):
             raise self.error(name, "holds NaN or infinity")
         return tensor

@@ -72,6 +72,7 @@ class SiteLoader:
         self._short_context = short_context
         self._rope_tables: dict[RopeSite, torch.Tensor] = {}
         self._scratch: dict[ScratchSite, torch.Tensor] = {}
+        self._last_columns = Axis(0)
 
     def over(self, checkpoint: Checkpoint, cache_scales: Mapping[str, torch.Tensor]) -> Self:
         """For a draft head, which shares the rope tables and the scratch memory."""
@@ -200,7 +201,12 @@ class SiteLoader:
         return bias if bias is None or outputs.wanted is None else bias[outputs.wanted]
 
     def _columns(self, site: MlpSite) -> Axis:
-        return Axis(site.width, self._checkpoint.inputs_by_group(site.down, site.width)[indices(site.columns)])
+        """Thousands of experts have the same, and share what their Axis has worked out."""
+        wanted = self._checkpoint.inputs_by_group(site.down, site.width)[site.columns.start : site.columns.stop]
+        last = self._last_columns
+        if last.length != site.width or not torch.equal(last.indices, wanted):
+            self._last_columns = Axis(site.width, wanted)
+        return self._last_columns
 
     def _mlp_modules(self, site: MlpSite) -> Expert:
         columns = self._columns(site)
