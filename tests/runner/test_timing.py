@@ -6,7 +6,7 @@ from smidgen.runner import timing
 from support.core import Core, prompt_of
 
 
-def made_up_seconds(runner, step, queued):
+def made_up_seconds(runner, step):
     pairs = sum(count * (start + count / 2) for start, count in zip(step.starts, step.counts, strict=True))
     return 0.002 + 1e-3 * len(step.tokens) + 1e-6 * pairs
 

@@ -1,19 +1,26 @@
 """The worker's loop in the test's own process, where its logits can be seen."""
 
 import itertools
+import queue
 import random
-from dataclasses import dataclass, field
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from unittest import mock
 
 import torch
 
 from smidgen.contracts.config import ModelConfig
-from smidgen.contracts.messages import AdapterUse, Load, LoadAdapter, Submit
+from smidgen.contracts.messages import AdapterUse, Load, LoadAdapter, Submit, Vocabulary
 from smidgen.contracts.sampling import SamplingParams
+from smidgen.grammar.matchers import grammar_of
 from smidgen.runner.sampling.sampler import Sampler
+from smidgen.worker.grammars import Grammars
 from smidgen.worker.loop import Loop
 from support.adapters import adapter_files
-from support.models import LIMITS, relative_error
+from support.models import LIMITS, relative_error, write_byte_tokenizer
+
+BYTE_EOS = 255
 
 
 @dataclass
@@ -52,9 +59,8 @@ class Core:
             adapter, sampling, request_id = settings.pop("adapter", None), SamplingParams(**settings), next(self._ids)
             answers[request_id] = by_sampling[id(sampling)] = Answer()
             stop_ids = frozenset(sampling.stop_token_ids)
-            self.loop.scheduler.submit(
-                Submit(request_id, list(prompt), sampling, sampling.max_tokens, stop_ids, adapter)
-            )
+            request = Submit(request_id, list(prompt), sampling, sampling.max_tokens, stop_ids, adapter)
+            self.loop.scheduler.submit(self._with_grammar(request) if sampling.structured_outputs else request)
         admit, sample = Sampler.admit, Sampler.sample
 
         def note_row(sampler, admission):
@@ -75,7 +81,7 @@ class Core:
             for request_id, scores in outputs.prompt_logprobs.items():
                 answers[request_id].prompt_logprobs = scores
                 answers[request_id].prompt_top_logprobs = outputs.prompt_top_logprobs[request_id]
-            for request_id, ending in (outputs.finished | outputs.failed).items():
+            for request_id, ending in (outputs.finished | outputs.failed | outputs.refused).items():
                 answers[request_id].ending = ending
 
         with mock.patch.multiple(Sampler, admit=note_row, sample=note_logits):
@@ -83,6 +89,19 @@ class Core:
                 self.loop.turn(deliver)
         assert self.stats().pages_in_use == 0
         return list(answers.values())
+
+    def _with_grammar(self, request):
+        """Over the byte tokenizer."""
+        if not self.loop.grammars:
+            with tempfile.TemporaryDirectory() as folder:
+                write_byte_tokenizer(Path(folder))
+                vocabulary = Vocabulary(Path(folder, "tokenizer.json").read_text(), self.ready.vocab_size, (BYTE_EOS,))
+            self.loop.grammars = Grammars(vocabulary, self.loop.runner.device)
+        grammar, done = grammar_of(request.sampling.structured_outputs), queue.SimpleQueue()
+        request = replace(request, grammar=grammar, stop_ids=request.stop_ids | {BYTE_EOS})
+        self.loop.grammars.compile(request, done.put)
+        assert self.loop.grammars.follow(done.get(), print)
+        return request
 
     def generate(self, prompt, **settings):
         return self.run([(prompt, settings)])[0]

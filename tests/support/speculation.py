@@ -48,6 +48,24 @@ def mixed_requests(is_biased, max_tokens=40):
     return [(prompt, common | own) for prompt, own in settings]
 
 
+def ruled_requests(is_biased, max_tokens=60):
+    """Under a schema, a budget of tokens, a tool's markers and each penalty, beside a request that is free."""
+    shared, common = prompt_of(40, seed=9), {"max_tokens": max_tokens, "logit_bias": FEW_TOKENS if is_biased else {}}
+    fields = {"first_name": {"type": "string", "maxLength": 12}, "colour": {"enum": ["crimson", "cobalt"]}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    budget = 'start: thought <s> "call(" /[a-c]{9}/ ")" <pad>\nthought[max_tokens=17]: /[^<]+/'
+    settings = [
+        (shared + prompt_of(3), {"structured_outputs": {"json": schema}, "logprobs": 1}),
+        (shared + prompt_of(7), {"structured_outputs": {"json": schema}, "temperature": 0.8, "seed": 1}),
+        (prompt_of(5), {"structured_outputs": {"grammar": budget}, "presence_penalty": 0.2}),
+        (prompt_of(9, 1), {}),
+        (prompt_of(20, 2), {"repetition_penalty": 1.02}),
+        (prompt_of(11, 3), {"presence_penalty": 0.3, "temperature": 0.3, "seed": 2}),
+        (prompt_of(30, 4), {"frequency_penalty": 0.05}),
+    ]
+    return [(prompt, common | own) for prompt, own in settings]
+
+
 def assert_same_answers(answers, expected):
     for answer, plain in zip(answers, expected, strict=True):
         assert (answer.tokens, answer.ending) == (plain.tokens, plain.ending)

@@ -36,10 +36,11 @@ class Snapshot(NamedTuple):
 class Drafts:
     """Of the runs that a step begins with. Each is a request's last token and its drafts, and all of it is sampled."""
 
-    counts: list[int]  # of drafts, the greatest first
+    counts: list[int]  # of drafts: the drafter's runs and then the others, each with the greatest first
     unsettled: list[bool]  # whether its start lacks the drafts that its last step accepted, which only the device knows
     # Where the drafter drafts: the token before the last, or LAST_SAMPLED if the request is unsettled.
     previous: list[int] = field(default_factory=list)
+    are_masked: bool = False  # a grammar rules some of the drafter's, so the host must see them before it can sample
 
 
 @dataclass

@@ -23,7 +23,7 @@ from smidgen.runner.speculation.draft_model import DraftModel
 from smidgen.runner.speculation.drafter import Cached, Drafted, Drafter
 from smidgen.runner.speculation.head_drafter import HeadDrafter
 from smidgen.runner.speculation.paged_head import PagedHead
-from smidgen.runner.transfer import upload
+from smidgen.runner.transfer import Download, upload
 
 SCORED_AT_ONCE = 128  # bounds the logits that prompt log-probabilities need
 
@@ -79,6 +79,7 @@ class Runner:
         self.prefill_costs: PrefillCosts | None = None  # likewise, where prompts are chunked by their delay
         self.hidden = Hidden(torch.empty(0))  # of the last step's tokens
         self._batch = FlatBatch.decoding([], [], [])  # likewise
+        self._drafted_inputs = Download()
 
     @property
     def models(self) -> list[Cached]:
@@ -136,7 +137,7 @@ class Runner:
         batch.is_independent = not (step.drafts or may_share)
         drafted = self.drafter.propose(step) if self.drafter else None
         if step.drafts and step.drafts.previous:
-            batch.amend = self._with_drafts(drafted)
+            batch.amend = self._with_drafts(drafted, step.drafts.are_masked)
         self.hidden = self.model.forward(batch)
 
     def sample(self, step: Step, masks: AwaitMasks | None = None) -> PendingResult:
@@ -150,6 +151,11 @@ class Runner:
         if self.drafter:
             self.drafter.observe(step, self.hidden, sampled)
         return pending
+
+    def drafted_inputs(self) -> list[int]:
+        """The last step's tokens, if its drafts `are_masked`. This waits for the drafter, but not for the model."""
+        [[tokens]] = self._drafted_inputs.wait()
+        return tokens
 
     def logits(self, places: Sequence[int]) -> torch.Tensor | None:
         """After these tokens of the last step, which are in order. Only rank 0 gets them, but all ranks must ask."""
@@ -169,13 +175,15 @@ class Runner:
         rows, starts, unsettled = upload(self.device, step.rows[runs], step.starts[runs], step.drafts.unsettled[runs])
         return rows, starts + unsettled * self._rows.accepted[rows]
 
-    def _with_drafts(self, drafted: Drafted | None) -> Amend:
+    def _with_drafts(self, drafted: Drafted | None, are_masked: bool) -> Amend:
         """Gives every rank's step the drafts that rank 0 has made."""
 
         def amend(tokens: torch.Tensor, positions: torch.Tensor) -> None:
             if drafted:
                 tokens[drafted.places] = drafted.tokens
             self.group.broadcast(tokens)
+            if are_masked:
+                self._drafted_inputs = Download([tokens])
 
         return amend
 

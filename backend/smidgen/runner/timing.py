@@ -9,9 +9,9 @@ from smidgen.contracts.messages import Progress
 from smidgen.contracts.sampling import SamplingParams
 from smidgen.contracts.step import Admission, Drafts, PrefillCosts, Step, StepCosts
 from smidgen.runner.runner import Runner
+from smidgen.runner.sampling.results import PendingResult
 
-_ROUNDS = 3  # the fastest counts, since other work can only slow a step
-_QUEUED_ON_A_GPU = 4  # the host's work overlaps with the device's, as it does while serving
+_ROUNDS = {"cuda": 2, "cpu": 3}  # the fastest counts, since other work can only slow a step
 _LONG_TOKENS = 16
 _LONG_CONTEXT = 1024
 _SMALLEST_PREFILL = 16
@@ -49,18 +49,27 @@ def time_steps(runner: Runner, most_drafts: int, max_context: int, report: Calla
     long_start = min(_LONG_CONTEXT, max_context - width)
     steps.append(dummy_step(runner, long_size, width, start=long_start))
     # A draft model's first pass begins a token earlier.
-    passes = min(width - 1, most - 1, draft_context - 1, max_context - 2)
-    drafting = [1, most // (passes + 1)] if passes > 0 else []
-    steps += [dummy_step(runner, rows * (passes + 1), passes + 1, start=1, by_drafter=True) for rows in drafting]
+    drafts = min(width - 1, most - 1, draft_context - 1, max_context - 2)
+    drafting = [1, most // (drafts + 1)] if drafts > 0 else []
+    steps += [dummy_step(runner, rows * (drafts + 1), drafts + 1, start=1, by_drafter=True) for rows in drafting]
 
     seconds = _fastest(runner, steps, report)
     by_tokens = np.interp(range(most + 1), sizes, _rising(seconds[: len(sizes)]))
     per_key = max(seconds[len(sizes)] - by_tokens[long_size], 0) / max(long_size * long_start, 1)
     by_rows = np.zeros(most + 1)
+    block = runner.draft_head.block if runner.draft_head else 0
     if drafting:
-        extra = seconds[-2:] - by_tokens[[rows * (passes + 1) for rows in drafting]]
+        passes = 1 if block else drafts
+        extra = seconds[-2:] - by_tokens[[rows * (drafts + 1) for rows in drafting]]
         by_rows = np.interp(range(most + 1), drafting, extra.clip(0) / passes)
-    return StepCosts(by_tokens.tolist(), float(per_key), by_rows.tolist(), draft_context)
+    return StepCosts(
+        by_tokens.tolist(),
+        float(per_key),
+        by_rows.tolist(),
+        draft_context,
+        has_head=bool(runner.draft_head),
+        draft_block=block,
+    )
 
 
 def time_prefills(runner: Runner, max_context: int, report: Callable[[Progress], None]) -> PrefillCosts:
@@ -72,7 +81,7 @@ def time_prefills(runner: Runner, max_context: int, report: Callable[[Progress],
     _admit_all(runner)
 
     def fastest(step: Step) -> float:
-        return min(_seconds(runner, step, 1) for _ in range(2))  # the first may load a kernel
+        return min(_seconds(runner, step) for _ in range(2))  # the first may load a kernel
 
     steps = []
     seconds = []
@@ -127,23 +136,38 @@ def _admit_all(runner: Runner) -> None:
         )
         for row in range(runner.max_batch_size)
     ]
-    _seconds(runner, first, 1)
+    _seconds(runner, first)
 
 
 def _fastest(runner: Runner, steps: list[Step], report: Callable[[Progress], None]) -> np.ndarray:
     _admit_all(runner)
-    queued = _QUEUED_ON_A_GPU if runner.device.type == "cuda" else 1
+    timed = _overlapped_seconds if runner.device.type == "cuda" else _seconds
+    total = _ROUNDS[runner.device.type]
     rounds = []
-    for done in range(_ROUNDS):
-        report(Progress("timing steps", done, _ROUNDS))
-        rounds.append([_seconds(runner, step, queued) for step in steps])
+    for done in range(total):
+        report(Progress("timing steps", done, total))
+        rounds.append([timed(runner, step) for step in steps])
     return np.min(rounds, 0)
 
 
-def _seconds(runner: Runner, step: Step, queued: int) -> float:
+def _launch(runner: Runner, step: Step) -> PendingResult:
+    runner.forward(step)
+    return runner.sample(step)
+
+
+def _seconds(runner: Runner, step: Step) -> float:
     began = time.perf_counter()
-    for _ in range(queued):
-        runner.forward(step)
-        pending = runner.sample(step)
+    _launch(runner, step).wait()
+    return time.perf_counter() - began
+
+
+def _overlapped_seconds(runner: Runner, step: Step) -> float:
+    """While serving, the host launches a step during the one before it, so the slower of the two sets the pace."""
+    before = _launch(runner, step)
+    began = time.perf_counter()
+    pending = _launch(runner, step)
+    on_host = time.perf_counter() - began
+    before.wait()
+    began = time.perf_counter()
     pending.wait()
-    return (time.perf_counter() - began) / queued
+    return max(on_host, time.perf_counter() - began)

@@ -43,7 +43,9 @@ class DelayLimit:
 class Budget:
     """Of the step that is being planned."""
 
-    def __init__(self, most_tokens: int, limit: DelayLimit | None, *, streams: int) -> None:
+    def __init__(self, most_tokens: int, limit: DelayLimit | None, *, streams: int, drafts: int = 0) -> None:
+        """The streams are likely to get `drafts`, which are chosen last and should not begin another tile."""
+        self._drafts = drafts
         self._most_tokens = most_tokens
         self._limit = limit
         self._streams = streams
@@ -63,7 +65,8 @@ class Budget:
             return False
         if not (self._limit and self.is_awaited) or self._tokens == self._streams:
             return True
-        next_size = self._limit.sizes[bisect_right(self._limit.sizes, self._tokens)]
+        taken = min(self._tokens + self._drafts, self._most_tokens - 1)
+        next_size = self._limit.sizes[bisect_right(self._limit.sizes, taken)]
         return self._excess(self._last_end, next_size) <= 0
 
     def chunk(self, start: int, wanted: int) -> int:
@@ -72,10 +75,12 @@ class Budget:
         if not (self._limit and self.is_awaited) or self._excess(start, self._tokens + wanted) <= 0:
             return wanted
         sizes = self._limit.sizes
-        least = max(self._tokens + 1, min(self._streams + _SMALLEST_TILE, self._most_tokens))
-        first = bisect_left(sizes, least)
+        least = max(self._tokens + 1, self._streams + _SMALLEST_TILE)
+        if least + self._drafts >= self._most_tokens:
+            return wanted
+        first = bisect_left(sizes, least + self._drafts)
         too_slow = bisect_right(sizes, 0, lo=first + 1, key=lambda size: self._excess(start, size))
-        return min(wanted, sizes[too_slow - 1] - self._tokens)
+        return min(wanted, sizes[too_slow - 1] - self._tokens - self._drafts)
 
     def spend(self, start: int, count: int) -> None:
         self._tokens += count

@@ -2,6 +2,7 @@
 
 import sys
 from bisect import bisect_right
+from collections import deque
 from typing import NamedTuple
 
 from smidgen.contracts.step import FROM_DRAFTER
@@ -9,28 +10,48 @@ from smidgen.contracts.step import FROM_DRAFTER
 _MATCH_LENGTHS = (1, 2, 3, 5, 8)  # that n-gram lookup tells apart
 _USUAL_RATES = (0.15, 0.3, 0.45, 0.6, 0.85)  # how often the token after each is right in usual text
 _USUAL_DRAFTER_RATE = 0.8
-_FIRST_BACKOFF = 32  # tokens
+_FIRST_BACKOFF = 32  # tokens of a request, or steps of the model
 _LONGEST_BACKOFF = 1024
 
 
 class Proposal(NamedTuple):
     tokens: list[int]
     chances: list[float]  # for each, that it and all before it are accepted
+    by_drafter: bool = False  # `tokens` only hold their places
+
+    def first(self, count: int) -> "Proposal":
+        return Proposal(self.tokens[:count], self.chances[:count], self.by_drafter)
+
+    def with_forced(self, forced: list[int]) -> "Proposal":
+        """The better proposal, given that a grammar leaves no choice but these tokens next."""
+        sure = len(forced)
+        if self.by_drafter and sum(self.chances) > sure:
+            return self
+        if self.by_drafter or self.tokens[:sure] != forced or not self.chances[sure - 1]:
+            return Proposal(forced, [1.0] * sure)
+        return Proposal(self.tokens, [min(chance / self.chances[sure - 1], 1.0) for chance in self.chances])
 
 
 class AcceptanceRate:
-    """Of the last twenty tries or so. What was expected at first counts for three."""
+    """Of about the last `memory` tries. What is expected counts for three."""
 
-    def __init__(self, expected: float) -> None:
-        self._prior = 3 * expected
+    def __init__(self, expected: float, memory: int = 20) -> None:
+        self.expected = expected
+        self._decay = 1 - 1 / memory
         self._accepted = 0.0
         self.tries = 0.0
-        self.chance = expected
+
+    @property
+    def chance(self) -> float:
+        return (self._accepted + 3 * self.expected) / (self.tries + 3)
 
     def note(self, is_accepted: bool) -> None:
-        self._accepted = 0.95 * self._accepted + is_accepted
-        self.tries = 0.95 * self.tries + 1
-        self.chance = (self._accepted + self._prior) / (self.tries + 3)
+        self._accepted = self._decay * self._accepted + is_accepted
+        self.tries = self._decay * self.tries + 1
+
+    def forget(self) -> None:
+        self._accepted = 0.0
+        self.tries = 0.0
 
 
 class LookupProposer:
@@ -64,9 +85,6 @@ class LookupProposer:
         drafts = [expected[ahead % len(expected)] for ahead in range(skipped, skipped + most)]
         return Proposal(drafts, chances[skipped:])
 
-    def note(self, drafted: int, accepted: int, length: int) -> None:
-        """It has learnt that from the tokens themselves."""
-
     def _rate(self, matched: int) -> AcceptanceRate:
         return self._rates[bisect_right(_MATCH_LENGTHS, matched)]
 
@@ -99,27 +117,66 @@ class LookupProposer:
             self._matched = length
 
 
-class DrafterProposer:
-    """Holds the places of the drafts that the runner's drafter makes on the device.
+class _RetriedRate(AcceptanceRate):
+    """Only a verified draft says how good a drafter is, so a rate that keeps it from drafting is forgotten at times."""
 
-    Only a verified draft says how good those are, so a request that has backed off tries anew at times.
-    """
-
-    def __init__(self) -> None:
-        self._rate = AcceptanceRate(_USUAL_DRAFTER_RATE)
+    def __init__(self, memory: int) -> None:
+        super().__init__(_USUAL_DRAFTER_RATE, memory)
         self._tried_at = 0
         self._backoff = _FIRST_BACKOFF
 
-    def propose(self, tokens: list[int], in_flight: list[int] | None, most: int) -> Proposal:
-        if self._rate.tries and len(tokens) - self._tried_at > self._backoff:
-            self._rate = AcceptanceRate(_USUAL_DRAFTER_RATE)
+    def retry_if_due(self, now: int) -> None:
+        if self.tries and now - self._tried_at > self._backoff:
+            self.forget()
             self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF)
-        return Proposal([FROM_DRAFTER] * most, [self._rate.chance ** (1 + ahead) for ahead in range(most)])
+
+    def note_run(self, drafted: int, accepted: int, now: int) -> None:
+        self._tried_at = now
+        for ahead in range(min(accepted + 1, drafted)):
+            self.note(ahead < accepted)
+
+
+class DrafterRecord:
+    """How the drafter does on all requests. Each begins with that rate, so few pay to learn that it is bad."""
+
+    def __init__(self) -> None:
+        self._rate = _RetriedRate(memory=200)
+        self._steps = 0
+        self.runs = 0  # that were verified
+        self.good_runs = 0  # whose first draft was accepted
+
+    @property
+    def chance(self) -> float:
+        return self._rate.chance
+
+    def begin_step(self) -> None:
+        self._steps += 1
+        self._rate.retry_if_due(self._steps)
+
+    def note(self, drafted: int, accepted: int) -> None:
+        self._rate.note_run(drafted, accepted, self._steps)
+        self.runs += 1
+        self.good_runs += accepted > 0
+
+
+class DrafterProposer:
+    """Holds the places of the drafts that the runner's drafter makes on the device."""
+
+    def __init__(self, record: DrafterRecord) -> None:
+        self._record = record
+        self._rate = _RetriedRate(memory=20)
+        # For each of the request's unverified runs with drafts: whether they are the drafter's, and not forced ones.
+        self.in_flight: deque[bool] = deque()
+
+    def propose(self, tokens: list[int], in_flight: list[int] | None, most: int) -> Proposal:
+        self._rate.expected = self._record.chance
+        self._rate.retry_if_due(len(tokens))
+        chance = self._rate.chance
+        return Proposal([FROM_DRAFTER] * most, [chance ** (1 + ahead) for ahead in range(most)], by_drafter=True)
 
     def note(self, drafted: int, accepted: int, length: int) -> None:
-        self._tried_at = length
-        for ahead in range(min(accepted + 1, drafted)):
-            self._rate.note(ahead < accepted)
+        self._rate.note_run(drafted, accepted, length)
+        self._record.note(drafted, accepted)
 
 
 Proposer = LookupProposer | DrafterProposer

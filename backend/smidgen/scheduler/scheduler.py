@@ -63,7 +63,7 @@ class Scheduler:
         self._delay_limit = delay_limit
         self._short_context = short_context or sys.maxsize
         self._speculation = speculation
-        self._drafting = Drafting(cache, max_step_tokens)
+        self._drafting = Drafting(cache, max_step_tokens, speculation.costs if speculation else None)
         self._slots = SlotPool(adapter_slots)
         self._policy = FairPolicy(max_step_tokens, self._slots)
         rows = min(max_batch_size, max_step_tokens)  # every stream gets a token in every step
@@ -112,7 +112,8 @@ class Scheduler:
         # A row that was lost just now may have new pages in this step, so it is not handed on yet.
         may_admit = len(self._waiting) == were_waiting
         runs = self._plan_decodes(streams)
-        budget = Budget(self._max_step_tokens, self._delay_limit, streams=len(runs))
+        drafts = sum(len(sequence.drafts) for sequence in runs) if self._speculation else 0
+        budget = Budget(self._max_step_tokens, self._delay_limit, streams=len(runs), drafts=drafts)
         self._plan_prefills(step, runs, budget, may_admit)
         if not runs:
             return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,10 @@ from smidgen.contracts.messages import Outputs, Submit, Vocabulary
 from smidgen.grammar.matchers import compiled, grammar_tokenizer
 from smidgen.runner.sampling.filters import AwaitMasks, Masks
 from smidgen.worker.masking import Follower, Masker
+
+Refuse = Callable[[int, str], None]  # is told of a request that cannot go on, with the cause
+
+_CANNOT_GO_ON = "structured_outputs cannot be followed further: "
 
 
 class Compiled(NamedTuple):
@@ -46,26 +51,49 @@ class Grammars:
         self._following.pop(request_id, None)
 
     def advance(self, outputs: Outputs) -> None:
+        """Before they are delivered. A request that has failed at a dead end after a draft is refused instead."""
         if not self._following:
             return
         for request_id, token in zip(outputs.request_ids, outputs.token_ids, strict=True):
             if follower := self._following.get(request_id):
                 follower.tokens.append(token)
+                follower.drafts = None
         for request_id in (*outputs.finished, *outputs.failed):
-            self.forget(request_id)
+            follower = self._following.pop(request_id, None)
+            if follower and follower.dead_end and outputs.failed.pop(request_id, None):
+                outputs.refused[request_id] = _CANNOT_GO_ON + follower.dead_end
 
-    def begin_masks(self, request_ids: list[int], refuse: Callable[[int, str], None]) -> AwaitMasks | None:
-        """For the requests that a step samples. `refuse` is told of those that cannot go on, with the cause."""
-        wanted = {place: each for place, each in enumerate(map(self._following.get, request_ids)) if each}
-        if not wanted:
+    def catch_up(self, refuse: Refuse) -> None:
+        """Between steps that do not overlap, so that `forced` can begin with the very next token."""
+        behind = {number: each for number, each in self._following.items() if each.consumed < len(each.tokens)}
+        if behind:
+            self._masker.begin(list(behind.values()))()
+            _refuse_stuck(behind, refuse)
+
+    def forced(self) -> dict[int, list[int]]:
+        """By request, the tokens that must follow those of the step under way."""
+        return {number: tokens for number, each in self._following.items() if (tokens := each.forced())}
+
+    def begin_masks(self, request_ids: list[int], inputs: list[int], refuse: Refuse) -> AwaitMasks | None:
+        """For the requests that a step samples. Each has a place, and then one for each draft, which is in `inputs`."""
+        places = [place for place, request_id in enumerate(request_ids) if request_id in self._following]
+        if not places:
             return None
+        wanted: dict[int, Follower] = {}
+        for request_id, run in groupby(places, request_ids.__getitem__):
+            follower = wanted[request_id] = self._following[request_id]
+            follower.drafts = [inputs[place] for place in islice(run, 1, None)]
         await_bits = self._masker.begin(list(wanted.values()))
 
         def wait() -> Masks:
-            masks = Masks(list(wanted), await_bits())
-            for place, follower in wanted.items():
-                if cause := follower.complaint():
-                    refuse(request_ids[place], f"structured_outputs cannot be followed further: {cause}")
+            masks = Masks(places, await_bits())
+            _refuse_stuck(wanted, refuse)
             return masks
 
         return wait
+
+
+def _refuse_stuck(followers: dict[int, Follower], refuse: Refuse) -> None:
+    for request_id, follower in followers.items():
+        if cause := follower.complaint():
+            refuse(request_id, _CANNOT_GO_ON + cause)

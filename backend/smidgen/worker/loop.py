@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from smidgen.contracts.messages import DropAdapter, Load, Outputs, Stats
 from smidgen.contracts.step import Step
@@ -53,6 +54,7 @@ class Loop:
             delay_limit=delay_limit,
         )
         self.overlaps = self.runner.device.type != "cpu"  # on a CPU the tokens would only wait
+        self._speculation = speculation
         self.grammars: Grammars | None = None
         self._pending: PendingResult | None = None
 
@@ -76,6 +78,10 @@ class Loop:
             self._settle(deliver)
         if self.runner.host_cache:
             self._cache.note_copied(self.runner.host_cache.finished())
+        if self.grammars and self._speculation:
+            if not self.overlaps:
+                self.grammars.catch_up(partial(self._refuse, deliver))
+            self._speculation.forced = self.grammars.forced()
         step = self.scheduler.plan()
         if step:
             self._tell_followers(step)
@@ -83,23 +89,25 @@ class Loop:
             self.runner.forward(step)
         self._settle(deliver)
         if step:
-            self._pending = self.runner.sample(step, self._masks(deliver))
+            self._pending = self.runner.sample(step, self._masks(step, deliver))
         return step is not None
 
-    def _masks(self, deliver: Callable[[Outputs], None]) -> AwaitMasks | None:
+    def _masks(self, step: Step, deliver: Callable[[Outputs], None]) -> AwaitMasks | None:
         """They need the last step's tokens, and are made while the device runs this step and the host queues more."""
+        if not self.grammars:
+            return None
+        inputs = self.runner.drafted_inputs() if step.drafts and step.drafts.are_masked else step.tokens
+        return self.grammars.begin_masks(self.scheduler.sampled_requests(), inputs, partial(self._refuse, deliver))
 
-        def refuse(request_id: int, cause: str) -> None:
-            self.abort(request_id)
-            deliver(Outputs(refused={request_id: cause}))
-
-        return self.grammars.begin_masks(self.scheduler.sampled_requests(), refuse) if self.grammars else None
+    def _refuse(self, deliver: Callable[[Outputs], None], request_id: int, cause: str) -> None:
+        self.abort(request_id)
+        deliver(Outputs(refused={request_id: cause}))
 
     def _settle(self, deliver: Callable[[Outputs], None]) -> None:
         if self._pending:
             outputs = self.scheduler.commit(self._pending.wait())
             self._pending = None
-            if outputs.request_ids or outputs.failed:
-                deliver(outputs)
             if self.grammars:
                 self.grammars.advance(outputs)
+            if outputs.request_ids or outputs.failed:
+                deliver(outputs)

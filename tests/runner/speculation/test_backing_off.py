@@ -1,5 +1,6 @@
 """What the scheduler drafts, given what steps cost and a model that writes a text which the test has chosen."""
 
+import dataclasses
 import logging
 import random
 
@@ -18,13 +19,13 @@ EDITED = [*TEXT[:100], 7, 8, *TEXT[103:250], *TEXT[260:]]
 FREE = random.Random(1).choices(range(30), k=400)  # it has many short matches, which say nothing
 
 
-def drafts_by_step(answer, costs, requests=1, lags=False, is_draft_right=None, **submit):
+def drafts_by_step(answer, costs, requests=1, lags=False, is_draft_right=None, rows=32):
     """How many drafts each step has verified, and the Stats."""
     cache, speculation = CacheManager(CacheLayout(), 4096), SpeculationPolicy(4, costs)
-    scheduler = Scheduler(cache, max_batch_size=32, max_step_tokens=16384, speculation=speculation)
+    scheduler = Scheduler(cache, max_batch_size=rows, max_step_tokens=16384, speculation=speculation)
     whole, accepted, results, counts = TEXT + answer + [0] * 9, {}, [], []
     for index in range(requests):
-        scheduler.submit(Submit(index, TEXT, SamplingParams(), len(answer), frozenset(), **submit))
+        scheduler.submit(Submit(index, TEXT, SamplingParams(), len(answer), frozenset()))
     while not scheduler.is_idle:
         step = scheduler.plan()
         if results:
@@ -70,10 +71,9 @@ def test_cheaper_drafts_are_risked_sooner():
     assert cheap > dear + 20
 
 
-def test_no_drafts_where_they_cost_what_they_save_or_the_batch_is_large_or_a_grammar_rules():
+def test_no_drafts_where_they_cost_what_they_save_or_the_batch_is_large():
     assert not any(drafts_by_step(EDITED, linear_costs(1))[0])
     assert not any(drafts_by_step(EDITED[:50], linear_costs(0), requests=32)[0])
-    assert not any(drafts_by_step(EDITED, linear_costs(0), grammar="any")[0])
     assert drafts_by_step(EDITED[:50], linear_costs(0), requests=24)[0][2:12] == [32 - 24] * 10
 
 
@@ -84,6 +84,37 @@ def test_a_bad_draft_model_is_tried_ever_less_often_until_it_is_right():
     assert 3 <= len(tries) <= 6 and tries[-1] - tries[-2] > 4 * (tries[1] - tries[0])
     assert sum(map(bool, counts[:800])) < 50
     assert counts[-50:-1] == [4] * 49
+
+
+def head_costs(per_token=0.03, per_pass=0.08, block=0):
+    return dataclasses.replace(linear_costs(per_token, per_pass, 4096), has_head=True, draft_block=block)
+
+
+def wasted(counts, costs):
+    """What drafts add to the time of a single request's steps, as a share."""
+    passes = [min(count, 1) if costs.draft_block else count for count in counts]
+    verifying = sum(costs.by_tokens[1 + count] - 1 for count in counts)
+    return (verifying + sum(passes) * costs.by_drafting_rows[1]) / len(counts)
+
+
+@pytest.mark.parametrize("costs", [head_costs(), head_costs(per_pass=0.3, block=8)])
+def test_a_useless_head_costs_little_over_short_requests_and_is_reported_once(costs, caplog):
+    counts, _ = drafts_by_step(FREE[:40], costs, requests=60, rows=1, lags=True, is_draft_right=lambda _: False)
+    assert 0 < wasted(counts, costs) < 0.015
+    [record] = caplog.records
+    assert record.levelname == "WARNING" and "Nearly all of the draft head's drafts are rejected" in record.message
+
+
+def test_a_good_head_drafts_in_nearly_every_step_and_is_not_reported(caplog):
+    coin = random.Random(0)
+    counts, _ = drafts_by_step(FREE, head_costs(), 5, lags=True, rows=1, is_draft_right=lambda _: coin.random() < 0.6)
+    assert sum(map(bool, counts)) > 0.95 * len(counts) and not caplog.records
+
+
+def test_a_block_costs_one_pass_however_many_drafts_it_gives():
+    chain, block = (head_costs(0, per_pass=0.9, block=block) for block in (0, 8))
+    assert not any(drafts_by_step(FREE[:50], chain, is_draft_right=bool)[0])
+    assert drafts_by_step(FREE[:50], block, is_draft_right=bool)[0][1:9] == [4] * 8
 
 
 def test_a_draft_model_that_costs_as_much_as_the_model_never_runs():

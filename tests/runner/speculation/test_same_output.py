@@ -26,6 +26,7 @@ from support.speculation import (
     assert_same_answers,
     assert_some_accepted,
     mixed_requests,
+    ruled_requests,
     speculating,
     write_draft,
 )
@@ -89,7 +90,8 @@ def test_sampled_continuations_have_the_exact_distribution(served, draft):
 def test_the_model_as_its_own_draft_model_is_always_right(served, lags):
     """So its cache is whole: after preemption, from the prefix cache, and with a prompt that takes it several steps."""
     core = speculating(served.folder, served.folder, lags, kv_cache_tokens=176, max_step_tokens=31)
-    requests = [each for each in mixed_requests(False) if not {"typical_p", "min_tokens"} & each[1].keys()]
+    unknown_to_it = {"typical_p", "min_tokens", "repetition_penalty"}
+    requests = [each for each in mixed_requests(False) if not unknown_to_it & each[1].keys()]
     core.run(requests * 2)
     stats = core.stats()
     assert stats.accepted_tokens == stats.drafted_tokens > 100
@@ -154,9 +156,10 @@ def test_two_ranks(served, draft):
         try:
             group = ThreadGroup(0, slots, barrier)
             core = speculating(served.folder, draft, group=group, tell_followers=steps.put, **config)
-            answers = core.run(mixed_requests(not draft))
+            answers = core.run(mixed_requests(not draft) + ruled_requests(not draft)[:3])
         finally:
             steps.put(None)
             follower.result()
-    assert_same_answers(answers, plain_answers(served.folder, not draft))
+    ruled = Core(served.folder).run(ruled_requests(not draft)[:3])
+    assert_same_answers(answers, plain_answers(served.folder, not draft) + ruled)
     assert_some_accepted(core.stats())

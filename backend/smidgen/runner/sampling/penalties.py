@@ -51,8 +51,8 @@ class Penalties:
             self._seen[row].zero_().index_fill_(0, prompt.long(), 1)
             self._seen[row].index_add_(0, generated, torch.full_like(generated, 2))
 
-    def apply(self, logits: torch.Tensor, rows: list[int], positions: list[int]) -> None:
-        """`positions` are those of the tokens about to be chosen."""
+    def apply(self, logits: torch.Tensor, rows: list[int], positions: list[int], inputs: torch.Tensor | None) -> None:
+        """`positions` are those of the tokens about to be chosen. `inputs` are the tokens of a step with drafts."""
         if not self._by_row:
             return
         self._add_biases(logits, rows, positions)
@@ -63,15 +63,34 @@ class Penalties:
             )
             repetition, presence, frequency = bits.view(torch.float32).view(-1, 3).split(1, 1)
             seen = self._seen[seen_rows]
+            if inputs is not None:
+                self._add_drafts(seen, penalized, rows, inputs)
             chosen = logits[indexes]
             repeated = torch.where(chosen > 0, chosen / repetition, chosen * repetition)
             chosen = torch.where(seen > 0, repeated, chosen)
             logits[indexes] = chosen.sub_(presence * (seen > 1)).sub_(frequency * (seen >> 1))
 
-    def count(self, tokens: torch.Tensor, rows: list[int]) -> None:
+    def count(self, drawn: torch.Tensor, rows: list[int]) -> None:
+        """Those that are negative do not stand."""
         if self._by_row and (penalized := self._penalized(rows)):
             indexes, seen_rows = upload(self._device, penalized, [rows[index] for index in penalized])
-            self._seen[seen_rows, tokens[indexes]] += 2
+            tokens = drawn[indexes]
+            places = tokens.clamp(min=0).add_(seen_rows, alpha=self._seen.shape[1])
+            self._seen.view(-1).index_add_(0, places, (tokens >= 0).int(), alpha=2)  # a run may draw a token twice
+
+    def _add_drafts(self, seen: torch.Tensor, penalized: list[int], rows: list[int], inputs: torch.Tensor) -> None:
+        """A place counts the drafts up to its own as generated, since its token stands only if they do."""
+        offsets = []
+        drafts = []
+        first = 0
+        for index, place in enumerate(penalized):
+            if index == 0 or rows[place] != rows[place - 1]:
+                first = place
+            offsets += [index * seen.shape[1]] * (place - first)
+            drafts += range(first + 1, place + 1)
+        if drafts:
+            device_offsets, places = upload(self._device, offsets, drafts)
+            seen.view(-1).index_add_(0, device_offsets + inputs[places], torch.full_like(places, 2))
 
     def _penalized(self, rows: list[int]) -> list[int]:
         return [index for index, row in enumerate(rows) if row in self._by_row and self._by_row[row].penalties]

@@ -99,7 +99,7 @@ class Sampler:
             advance(tensors, self._accepted.index_select(0, *shift_rows))
         logprobs = logits[scored].log_softmax(1) if len(wanted) else None
 
-        self._penalties.apply(logits, rows, positions)
+        self._penalties.apply(logits, rows, positions, verification.inputs if verification else None)
         if masks:
             self._masks.apply(logits, masks())
         for place, row in enumerate(rows if self._typical else ()):
@@ -111,7 +111,7 @@ class Sampler:
             drawn = self._ops.accept(drawn, verification.inputs, device_rows, self.outcomes)
         else:
             self.last_tokens[device_rows] = tokens
-        self._penalties.count(tokens, rows)
+        self._penalties.count(drawn, rows)
 
         if logprobs is None:
             return Sampled(drawn, None, [])

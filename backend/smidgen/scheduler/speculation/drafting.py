@@ -1,59 +1,74 @@
 """Puts drafts into a step, and keeps the books of what became of them."""
 
+from typing import NamedTuple
+
 from smidgen.contracts.cache import PAGE_SIZE
-from smidgen.contracts.step import LAST_SAMPLED, Drafts, Step
+from smidgen.contracts.step import LAST_SAMPLED, Drafts, Step, StepCosts
 from smidgen.scheduler.cache.manager import CacheManager
-from smidgen.scheduler.proposers import DrafterProposer
+from smidgen.scheduler.proposers import DrafterProposer, Proposal
 from smidgen.scheduler.sequence import NO_ROW, Sequence
 
 
+class _Run(NamedTuple):
+    sequence: Sequence
+    is_unsettled: bool
+    by_drafter: bool
+
+
 class Drafting:
-    def __init__(self, cache: CacheManager, max_step_tokens: int) -> None:
+    def __init__(self, cache: CacheManager, max_step_tokens: int, costs: StepCosts | None) -> None:
         self._cache = cache
         self._max_step_tokens = max_step_tokens
+        self._has_draft_model = bool(costs and costs.draft_context and not costs.has_head)
+        self._block = costs.draft_block if costs else 0
         self.verifications = 0
         self.drafted = 0
         self.accepted = 0
 
-    def begin(self, step: Step, decoding: list[Sequence], chosen: dict[Sequence, list[int]]) -> list[Sequence]:
+    def begin(self, step: Step, decoding: list[Sequence], chosen: dict[Sequence, Proposal]) -> list[Sequence]:
         """Begin the step with the requests that have drafts, new or unverified. Returns them, in the step's order."""
-        is_unsettled = {}
+        runs = []
         for sequence in decoding:
             had_drafts = sequence.unverified_drafts > 0
-            drafts = chosen.get(sequence)
-            sequence.drafts = self._possible(sequence, drafts, step) if drafts else []
+            proposal = chosen.get(sequence)
+            sequence.drafts = self._possible(sequence, proposal, step) if proposal else []
             if sequence.drafts or had_drafts:
-                is_unsettled[sequence] = had_drafts
-        leading = sorted(is_unsettled, key=lambda sequence: -len(sequence.drafts))
-        for sequence in leading:
-            self._add_run(step, sequence, is_unsettled[sequence])
-        return leading
+                by_drafter = bool(proposal and proposal.by_drafter and sequence.drafts)
+                runs.append(_Run(sequence, had_drafts, by_drafter))
+        runs.sort(key=lambda run: (not run.by_drafter, -len(run.sequence.drafts)))
+        for run in runs:
+            self._add_run(step, run)
+        return [run.sequence for run in runs]
 
     def settle(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         """Before the step's tokens are added to it."""
-        if sequence.is_over or not (drafted and sequence.proposer):
+        if sequence.is_over or not drafted:
             return
-        sequence.proposer.note(drafted, accepted, len(sequence.tokens))
         sequence.pending += accepted
         sequence.computed += accepted
-        if isinstance(sequence.proposer, DrafterProposer) and sequence.row != NO_ROW:
-            self._note_in_draft_cache(sequence, len(sequence.tokens) + accepted - 1)
+        if isinstance(sequence.proposer, DrafterProposer) and sequence.proposer.in_flight.popleft():
+            sequence.proposer.note(drafted, accepted, len(sequence.tokens))
+            if self._has_draft_model and sequence.row != NO_ROW:
+                self._note_in_draft_cache(sequence, len(sequence.tokens) + accepted - 1)
         self.verifications += 1
         self.drafted += drafted
         self.accepted += accepted
 
-    def _possible(self, sequence: Sequence, drafts: list[int], step: Step) -> list[int]:
+    def _possible(self, sequence: Sequence, proposal: Proposal, step: Step) -> list[int]:
         """No request is preempted for a draft."""
         reach = sequence.length + sequence.unverified_drafts
-        end = reach + len(drafts)
+        block_end = reach + self._block - 1 if proposal.by_drafter else 0
+        end = max(reach + len(proposal.tokens), block_end)
         if end > sequence.capacity and self._cache.can_allocate(sequence, end):
             self._cache.allocate(sequence, end, step)
-        must_catch_up = isinstance(sequence.proposer, DrafterProposer) and not sequence.unverified_drafts
-        if must_catch_up and not self._catch_up(sequence, step):
+        if block_end > sequence.capacity:
             return []
-        return drafts[: sequence.capacity - reach]
+        if proposal.by_drafter and self._has_draft_model and not self._is_caught_up(sequence, step):
+            return []
+        return proposal.tokens[: sequence.capacity - reach]
 
-    def _add_run(self, step: Step, sequence: Sequence, is_unsettled: bool) -> None:
+    def _add_run(self, step: Step, run: _Run) -> None:
+        sequence = run.sequence
         last = sequence.computed - 1
         count = 1 + len(sequence.drafts)
         step.rows.append(sequence.row)
@@ -63,10 +78,18 @@ class Drafting:
         step.tokens += (LAST_SAMPLED if sequence.pending else sequence.tokens[last], *sequence.drafts)
         step.drafts = step.drafts or Drafts(counts=[], unsettled=[])
         step.drafts.counts.append(len(sequence.drafts))
-        step.drafts.unsettled.append(is_unsettled)
+        step.drafts.unsettled.append(run.is_unsettled)
+        if run.by_drafter:
+            step.drafts.previous.append(LAST_SAMPLED if run.is_unsettled else sequence.tokens[last - 1])
+            step.drafts.are_masked |= sequence.request.grammar is not None
         if sequence.drafts and isinstance(sequence.proposer, DrafterProposer):
-            step.drafts.previous.append(LAST_SAMPLED if is_unsettled else sequence.tokens[last - 1])
+            sequence.proposer.in_flight.append(run.by_drafter)
         sequence.pending += 1
+
+    def _is_caught_up(self, sequence: Sequence, step: Step) -> bool:
+        """The draft model follows its own unverified drafts on the device, but knows nothing of forced ones."""
+        assert isinstance(sequence.proposer, DrafterProposer)
+        return sequence.proposer.in_flight[-1] if sequence.unverified_drafts else self._catch_up(sequence, step)
 
     def _catch_up(self, sequence: Sequence, step: Step) -> bool:
         """Have the draft model compute all but the last two tokens. False if that takes more steps.
