@@ -64,7 +64,7 @@ class DraftModel:
         self.model.forward(batch)
 
     def _draft(self, step: Step, drafts: Drafts) -> Drafted:
-        counts = [count for count in drafts.counts if count]
+        counts = drafts.counts[: len(drafts.previous)]
         rows = step.rows[: len(counts)]
         starts = step.starts[: len(counts)]
         firsts = list(accumulate(step.counts[: len(counts) - 1], initial=0))  # the places of their last tokens
