@@ -97,8 +97,9 @@ $(VENV)/.serving: pyproject.toml constraints.txt | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install -c constraints.txt -e .
 	touch $@
 
+# The tests import a small part of what is installed, and compile that when they do.
 $(VENV)/.installed: pyproject.toml constraints.txt | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet -c constraints.txt -e '.[dev,ray,traces]'
+	$(VENV)/bin/python -m pip install --quiet --no-compile -c constraints.txt -e '.[dev,ray,traces]'
 	$(VENV)/bin/python -m pip install --quiet --no-deps $(OLD_CLIENTS) $(MISTRAL)
 	touch $@ $(VENV)/.serving
 
