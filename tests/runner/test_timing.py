@@ -2,7 +2,10 @@
 
 import pytest
 
+from smidgen.contracts.config import ModelConfig
+from smidgen.contracts.messages import Load
 from smidgen.runner import timing
+from smidgen.runner.startup import start_runner
 from support.core import Core, prompt_of
 
 
@@ -23,6 +26,14 @@ def test_the_estimates_match_the_device(tiny_llama, monkeypatch):
 def test_any_limits_can_be_timed(tiny_llama, limits):
     costs = Core(tiny_llama, prefill_delay_ms=50, **limits).loop.runner.prefill_costs
     assert costs.most_tokens == limits.get("max_step_tokens", 256) and min(costs.by_tokens) > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("max_step_tokens", [None, 256])
+def test_a_gpu_has_a_limit_unless_max_step_tokens_is_set(tiny_llama, max_step_tokens):
+    config = ModelConfig(model=tiny_llama, kv_cache_tokens=4096, max_batch_size=4, max_step_tokens=max_step_tokens)
+    runner, _ = start_runner(Load(config, tiny_llama), lambda progress: None)
+    assert (runner.prefill_costs is None) == bool(max_step_tokens)
 
 
 def test_the_delay_changes_the_steps_and_not_the_answers(tiny_llama):

@@ -120,8 +120,6 @@ class SpeculationPolicy:
         if most <= 0:
             return None
         proposal = sequence.proposer.propose(sequence.tokens, sequence.drafts if sequence.pending else None, most)
-        if self._draft_context and not self.costs.has_head:
-            return proposal
         return proposal.with_forced(forced[:most]) if forced else proposal
 
     def _paying(
