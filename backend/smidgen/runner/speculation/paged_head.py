@@ -13,6 +13,8 @@ from smidgen.contracts.config import MAX_DRAFTS
 from smidgen.model.decoder import Decoder
 from smidgen.model.forward import ForwardBatch, Hidden, LayerCache
 from smidgen.ops import PagedBatch, SamplingTensors
+from smidgen.ops.sampling import SAMPLE
+from smidgen.ops.selection import REFERENCE
 from smidgen.runner.graphs.decode import DecodeSizes
 from smidgen.runner.graphs.recording import Recorder
 from smidgen.runner.kv_cache import CachePlan
@@ -103,7 +105,9 @@ class PagedHead:
         self.cache_plan = CachePlan(self.spec.caches(decoder.shard, decoder.max_context), layout, target.cache_dtype)
         self.pages: dict[int, torch.Tensor] = {}
         group = decoder.group
-        self._uses_graphs = bool(group.smallest(int(decoder.ops.fit_cuda_graphs and group.fits_cuda_graphs)))
+        samples_on_host = REFERENCE in decoder.ops.selector.chosen[SAMPLE.name]
+        fits_graphs = decoder.ops.fit_cuda_graphs and group.fits_cuda_graphs and not samples_on_host
+        self._uses_graphs = bool(group.smallest(int(fits_graphs)))
         order = decoder.vocabulary.head.input_order
         self._natural_order = None if order is None else order.argsort()
         self._no_prefills = rows.accepted.new_zeros(1)
@@ -189,7 +193,9 @@ class PagedHead:
         self, tokens: torch.Tensor, positions: torch.Tensor, rows: torch.Tensor, distinct_rows: bool
     ) -> ForwardBatch:
         table = self._rows.page_tables[0]
-        paged = PagedBatch(positions, rows, table, PAGE_SIZE, len(rows), self._no_prefills, distinct_rows)
+        # The references read where the decode tokens end. A graph has none of them, and saves the launch.
+        no_prefills = self._no_prefills if self._uses_graphs else rows.new_full((1,), len(rows))
+        paged = PagedBatch(positions, rows, table, PAGE_SIZE, len(rows), no_prefills, distinct_rows)
         caches = [LayerCache((pages,), paged) for pages in self.pages.values()]
         return ForwardBatch(tokens=tokens, positions=positions, caches=caches)
 

@@ -1,0 +1,95 @@
+"""An MTP head in CUDA graphs, with the host a step behind."""
+
+from statistics import median
+from unittest import mock
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+
+from smidgen.model.heads.mtp import MtpHead
+from smidgen.runner import memory, startup
+from smidgen.runner.runner import Runner
+from support.core import Core, prompt_of
+from support.dry_gpu import dry_h100
+from support.families import COMMON, CONFIGS
+from support.models import EXHAUSTIVE, LIMITS
+from support.mtp import errors_of, noting_passes, write_with_mtp
+from support.speculation import assert_some_accepted, mixed_requests, speculating
+
+REQUESTS = [(prompt_of(length, length), {"max_tokens": 20, "logprobs": 0}) for length in (1, 15, 40, 140, 290)]
+
+
+def never_waiting(method):
+    def run(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return method(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return run
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3.5", "deepseek"])
+def test_the_logits_of_the_head_and_the_model_equal_those_of_transformers(tmp_path, monkeypatch, family):
+    reference = write_with_mtp(tmp_path, CONFIGS[family])
+    compiled = []
+    with noting_passes(COMMON["vocab_size"], "cuda") as passes:
+        core = speculating(tmp_path, speculate=None, device="cuda", dtype="float16", max_step_tokens=400)
+        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda **call: compiled.append(call["repr"]))
+        passes.clear()
+        answers = core.run(REQUESTS)
+    texts = [prompt + answer.tokens for (prompt, _), answer in zip(REQUESTS, answers, strict=True)]
+    errors = sorted(errors_of(passes[::5], reference, texts))
+    # A near tie between two experts may go either way.
+    assert errors[-1 if family == "qwen3.5" else len(errors) * 3 // 4] < 2 * LIMITS["float16"]
+    for (prompt, _), answer, text in zip(REQUESTS, answers, texts, strict=True):
+        logprobs = reference.model(torch.tensor([text[:-1]]), use_cache=False).logits[0].log_softmax(1)
+        gaps = (logprobs[len(prompt) - 1 :][range(20), answer.tokens] - torch.tensor(answer.logprobs)).abs().tolist()
+        assert (max if family == "qwen3.5" else median)(gaps) < 2e-2
+    assert_some_accepted(core.stats())
+
+    with (
+        mock.patch.multiple(Runner, forward=never_waiting(Runner.forward), sample=never_waiting(Runner.sample)),
+        mock.patch.multiple(MtpHead, store=mock.DEFAULT, draft=mock.DEFAULT) as launched,
+    ):
+        core.run([(prompt_of(9, seed), {"max_tokens": 20, "temperature": 1.0, "seed": seed}) for seed in range(3)])
+    assert not any(method.called for method in launched.values())
+    assert compiled == core.ready.fallbacks == []
+
+
+@pytest.mark.gpu
+def test_seeded_answers_are_unchanged_in_float32(tmp_path):
+    write_with_mtp(tmp_path, CONFIGS["qwen3.5"])
+    requests = mixed_requests(is_biased=False, max_tokens=24)
+    config = {"device": "cuda", "dtype": "float32", "max_batch_size": 6}
+    core = speculating(tmp_path, speculate=None, **config)
+    expected = [answer.tokens for answer in Core(tmp_path, speculate=0, **config).run(requests)]
+    assert [answer.tokens for answer in core.run(requests)] == expected
+    assert_some_accepted(core.stats())
+
+
+@pytest.mark.skipif(not EXHAUSTIVE, reason="it takes seconds, and a GPU shows more")
+@pytest.mark.parametrize("family", ["qwen3.5", "deepseek"])
+def test_without_a_gpu_that_its_graphs_need_no_host_and_no_variant_that_a_self_test_missed(tmp_path, family):
+    write_with_mtp(tmp_path, CONFIGS[family])
+    tested, runner_for = set(), startup._runner_for
+
+    def after_the_self_tests(*arguments):
+        runner = runner_for(*arguments)
+        tested.update(variants)
+        return runner
+
+    with (
+        dry_h100() as variants,
+        mock.patch.multiple(startup, _runner_for=after_the_self_tests, time_steps=mock.Mock(return_value=None)),
+        mock.patch.object(memory, "_run"),  # tokens that no kernel has drawn must not be looked up
+        mock.patch.object(MtpHead, "draft", autospec=True, side_effect=MtpHead.draft) as passes,
+    ):
+        Core(tmp_path, "cuda", quantization="int4", max_step_tokens=32, max_batch_size=2)
+    assert passes.called and variants - tested == set()
