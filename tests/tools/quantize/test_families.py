@@ -14,8 +14,10 @@ from safetensors.torch import load_file
 
 from smidgen.model.families import FAMILIES
 from smidgen.tools.quantize.job import SCHEMES
+from support.core import Core
 from support.families import COMMON, CONFIGS, config_of, write_config, write_model
 from support.models import edit_config, edit_tensors, write_byte_tokenizer
+from support.mtp import write_with_mtp
 from support.quantize_command import quantize
 
 # Widths that 32 divides, and a short context.
@@ -171,3 +173,14 @@ def test_experts_that_are_stored_stacked(tmp_path, family):
     write_model(tmp_path, resized(family), save_original_format=False)
     add_outliers(tmp_path)
     assert dense_matrices(quantized(tmp_path, "gptq")[0]) == {"embed_tokens", "lm_head", "gate"}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["glm4-moe", "deepseek"])
+def test_an_mtp_layer_is_kept_and_drafts(tmp_path, family):
+    write_with_mtp(tmp_path, resized(family))
+    status, output = quantize(tmp_path, tmp_path / "out", "--scheme", "fp8")
+    assert status == 0 and "tensors named model.layers.2.*" in output, output
+    head = {name: each for name, each in load_file(tmp_path / "model.safetensors").items() if ".layers.2." in name}
+    torch.testing.assert_close(load_file(tmp_path / "out" / "model_mtp.safetensors"), head, atol=0, rtol=0)
+    assert Core(tmp_path / "out", max_batch_size=1).loop.runner.most_drafts == 3

@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader
 from smidgen.errors import CheckpointError, EngineError, SmidgenError
 from smidgen.files.model_folder import read_json
 from smidgen.tools.quantize.job import Sample
-from smidgen.tools.quantize.original import DRAFT_HEAD, INDEX_FILE
+from smidgen.tools.quantize.original import INDEX_FILE, DraftHead
 from smidgen.tools.quantize.progress import Show
 from smidgen.tools.quantize.recipes import awq_mappings, keeping_mixtral_names, recipe
 
@@ -47,7 +47,7 @@ _ROUTINE_WARNINGS = re.compile(
 
 
 class Compressor:
-    def __init__(self, folder: Path, scheme: str, group_size: int | None, draft_head: dict[str, Path]) -> None:
+    def __init__(self, folder: Path, scheme: str, group_size: int | None, draft_head: DraftHead) -> None:
         """`folder` is from `Original.link_weights`. Refuses what can be seen to fail without loading the weights."""
         self._folder = folder
         self._scheme = scheme
@@ -81,9 +81,8 @@ class Compressor:
 
     def _copy_draft_head(self, result: Path) -> None:
         """transformers does not load it. llmcompressor would copy it only if config.json announced it."""
-        if self._draft_head:
-            log.info("Copying the draft head unquantized: %d tensors named %s*.", len(self._draft_head), DRAFT_HEAD)
-            shards = {tensor: str(path) for tensor, path in self._draft_head.items()}
+        if shards := {tensor: str(path) for tensor, path in self._draft_head.shards.items()}:
+            log.info("Copying the draft head unquantized: %d tensors named %s*.", len(shards), self._draft_head.prefix)
             save_mtp_tensors_to_checkpoint(str(self._folder), str(result), source_weight_map=shards)
 
     def _rewrite_config(self, path: Path) -> None:
@@ -95,8 +94,8 @@ class Compressor:
         ignored = config["quantization_config"]["ignore"]
         if HEAD not in ignored:
             ignored.append(HEAD)
-        if self._draft_head:  # it lists the head's modules, but not stacked experts
-            ignored.append(f"re:{re.escape(DRAFT_HEAD)}.*")
+        if self._draft_head.shards:  # it lists the head's modules, but not stacked experts
+            ignored.append(f"re:{re.escape(self._draft_head.prefix)}.*")
         path.write_text(json.dumps(config, indent=2) + "\n")
 
     def _load(self) -> Any:

@@ -50,6 +50,7 @@ class LoadedModel:
             max_batch_size=min(BATCH_SIZE, context),
             memory_fraction=0.9,
             prefix_cache=False,
+            speculate=0,
         )
         log.info("Loading %s, and testing its kernels", name)
         self._loop = Loop(Load(config, folder), self._show_loading)

@@ -7,7 +7,7 @@ import re
 import shutil
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -22,7 +22,6 @@ from smidgen.tools.quantize.job import GROUP_SIZES, SAMPLE_TOKENS
 log = logging.getLogger(__name__)
 
 INDEX_FILE = "model.safetensors.index.json"
-DRAFT_HEAD = "mtp."  # the prefix of its tensors
 # Copied as they are, since transformers would write them anew in a style that older readers misread.
 COPIED_FILES = (
     "added_tokens.json",
@@ -43,6 +42,11 @@ _IN_A_LAYER = re.compile(r"\.\d+\.")
 _NOT_MATRICES = ("bias", "_cached", "conv1d.weight")  # though they may have several dimensions
 
 
+class DraftHead(NamedTuple):
+    prefix: str  # of its tensors
+    shards: dict[str, Path]  # by tensor; none if the checkpoint has no head
+
+
 class Original:
     def __init__(self, folder: Path, name: str) -> None:
         """`name` is what the user called it."""
@@ -55,13 +59,13 @@ class Original:
         if (stored := Checkpoint(folder, "auto", torch.device("cpu")).quantization) != "none":
             raise CheckpointError(f"{name} is already quantized ({stored}): start from the unquantized model")
         self.shards: dict[str, Path] = {}
-        self.draft_head: dict[str, Path] = {}  # the shard of each of its tensors
+        self.draft_head = DraftHead(f"{spec.mtp.names.root}." if spec.mtp else "mtp.", {})
         self.matrices: dict[str, list[int]] = {}  # the shapes of the layers' matrices, inputs last
         for path in weight_files(folder):
             with safe_open(path, "pt") as file:
                 for tensor in file.keys():  # noqa: SIM118 (not a dict)
-                    if tensor.startswith(DRAFT_HEAD):
-                        self.draft_head[tensor] = path
+                    if tensor.startswith(self.draft_head.prefix):
+                        self.draft_head.shards[tensor] = path
                     if tensor.startswith(unused):
                         continue
                     self.shards[tensor] = path
