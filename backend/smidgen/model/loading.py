@@ -52,14 +52,18 @@ class DecoderLoader:
             self.layer(self._spec.layers.index(kind))
 
     def decoder(self, layers_loaded: Callable[[int], None], head: StoredHead | None = None) -> Decoder:
+        outer = self._spec.outer_tensors(self._checkpoint, self._shard)
+        rounding = rounding_for(self._spec, self._checkpoint) if head else None
+        output_rounding = None if head and head.spec.has_own_output else rounding
+        vocabulary = None
+        if output_rounding:  # packing so large a matrix takes gigabytes, which the layers may not leave
+            vocabulary = self._sites.vocabulary(outer.vocabulary, output_rounding)
+            torch.cuda.empty_cache()
         layers = []
         for index in range(len(self._spec.layers)):
             layers_loaded(index)
             layers.append(self.layer(index))
         layers_loaded(len(layers))
-        outer = self._spec.outer_tensors(self._checkpoint, self._shard)
-        rounding = rounding_for(self._spec, self._checkpoint) if head else None
-        output_rounding = None if head and head.spec.has_own_output else rounding
         decoder = Decoder(
             spec=self._spec,
             ops=self._sites.ops,
@@ -69,7 +73,7 @@ class DecoderLoader:
             layers=layers,
             position_embedding=self._sites.table(outer.position_embedding) if outer.position_embedding else None,
             layer_embedder=LayerEmbedder(outer.layer_embedder, self._sites) if outer.layer_embedder else None,
-            vocabulary=self._sites.vocabulary(outer.vocabulary, output_rounding),
+            vocabulary=vocabulary or self._sites.vocabulary(outer.vocabulary),
             vocabulary_site=outer.vocabulary,
             final_norm=self._sites.norm(outer.final_norm),
         )

@@ -24,7 +24,7 @@ from smidgen.plan.report import RankPlan, gib
 from smidgen.plan.shares import Need
 from smidgen.plan.weights import NO_MEMORY, RankWeights
 from smidgen.plan.workspace import head_bytes, step_bytes
-from smidgen.runner.graphs.decode import decode_graph_sizes
+from smidgen.runner.graphs.decode import decode_graph_sizes, verifying_sizes
 from smidgen.runner.graphs.piecewise import driver_bytes, piecewise_graph_sizes
 from smidgen.runner.host_cache.sizing import host_size, rank_bytes, staging_bytes
 from smidgen.runner.kv_cache import CachePlan, cache_layout, draft_layout
@@ -253,7 +253,7 @@ class Sizing:
             piecewise_tokens = piecewise_tokens_for(spec, card.memory, served.shard.size, tokens)
             graph_tokens = max(piecewise_tokens, sampled)
             # Each of the smaller decode graphs keeps its result.
-            rows = sum(decode_graph_sizes(limits.requests)[:-1]) + sum(decode_graph_sizes(verified))
+            rows = sum(decode_graph_sizes(limits.requests)[:-1]) + sum(verifying_sizes(decode_graph_sizes(verified), 0))
             graph_results = (1 + config.uses_adapters) * rows * spec.hidden_size * served.target.dtype.itemsize
             draft = drafts[0].spec if drafts and not self._head else None
             sizes = piecewise_graph_sizes(piecewise_tokens)

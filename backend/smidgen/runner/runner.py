@@ -11,7 +11,7 @@ from smidgen.model.forward import Hidden
 from smidgen.ops import Accepted
 from smidgen.runner.adapters import Adapters
 from smidgen.runner.batch import Amend, FlatBatch
-from smidgen.runner.graphs.decode import DecodeSizes
+from smidgen.runner.graphs.decode import DecodeSizes, verifying_sizes
 from smidgen.runner.host_cache.copies import HostCache
 from smidgen.runner.kv_cache import draft_layout
 from smidgen.runner.paged_model import PagedModel
@@ -112,7 +112,7 @@ class Runner:
         def up_to(most: int) -> list[int]:
             return sorted({min(size, most) for size in decode_sizes} - {0})
 
-        verifying = up_to(self.most_verified)
+        verifying = verifying_sizes(up_to(self.most_verified), 1 + self.most_drafts)
         sizes = DecodeSizes(up_to(self.max_batch_size), verifying)
         self.model.allocate_cache(blocks, state_slots, sizes, piecewise_sizes)
         if self.drafter:

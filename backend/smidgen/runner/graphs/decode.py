@@ -22,6 +22,11 @@ def decode_graph_sizes(max_batch_size: int) -> list[int]:
     return [size for size in sizes if size < max_batch_size] + [max_batch_size]
 
 
+def verifying_sizes(sizes: list[int], width: int) -> list[int]:
+    """Of these, the few that steps with drafts get, since each adds to start-up. One request's has `width` tokens."""
+    return [size for size in sizes if size in (width, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, sizes[-1])]
+
+
 class DecodeSizes(NamedTuple):
     independent: list[int]  # no token reads a key that another one of the step writes
     verifying: list[int]
