@@ -183,9 +183,10 @@ def _refuse_unused_flags(args: argparse.Namespace, scheme: dict[str, Any]) -> No
         raise ConfigError("--trades goes with a real model, not --shape, and with no other workload")
     if args.verify_drafts > MAX_DRAFTS:
         raise ConfigError(f"--verify-drafts must be at most {MAX_DRAFTS}, not {args.verify_drafts}")
-    if (args.verify_drafts or args.first_rank_of) and settings.keys() & {"speculate", "draft_model"}:
-        flag = "--verify-drafts" if args.verify_drafts else "--first-rank-of"
-        raise ConfigError(f"{flag} times plain steps, so it goes with no --speculate or --draft-model")
+    if args.verify_drafts and "speculate" in settings:
+        raise ConfigError("--verify-drafts times plain steps too, so it goes with no --speculate")
+    if args.first_rank_of and settings.keys() & {"speculate", "draft_model", "proposer"}:
+        raise ConfigError("--first-rank-of times plain steps, so it goes with no --speculate or --draft-model")
     if args.lora_rank and (args.model or args.kernels or args.first_rank_of or extras or args.adapters):
         raise ConfigError("--lora-rank goes with --shape, and with no workload but --batch")
     if args.streams and (workloads or args.kernels or args.first_rank_of or args.lora_rank):

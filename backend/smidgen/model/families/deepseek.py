@@ -18,6 +18,18 @@ _OF_IMAGES = ("vision_tower.", "mm_projector.", "model.vision_tower.", "model.mm
 _WIDEST = 2**13  # tables are made by these sizes before any tensor can show them wrong
 
 
+def mtp_names(layers: int) -> MtpNames:
+    return MtpNames(
+        root=f"model.layers.{layers}",
+        layer=None,
+        embedding_norm="enorm",
+        hidden_norm="hnorm",
+        join="eh_proj",
+        final_norm="shared_head.norm",
+        unused=("embed_tokens.", "shared_head.head."),
+    )
+
+
 class DeepseekExperts(Family):
     """The feed-forward of V3, and its layers that draft. GLM-4.5 has them too, beside plain attention."""
 
@@ -56,15 +68,7 @@ class DeepseekExperts(Family):
         return replace(model, names=(Names(unused=self.drafting_layers("model")),), mtp=mtp)
 
     def _mtp(self, model: ModelSpec) -> MtpSpec:
-        names = MtpNames(
-            root=f"model.layers.{self.num_hidden_layers}",
-            layer=None,
-            embedding_norm="enorm",
-            hidden_norm="hnorm",
-            join="eh_proj",
-            final_norm="shared_head.norm",
-            unused=("embed_tokens.", "shared_head.head."),
-        )
+        names = mtp_names(self.num_hidden_layers)
         is_declared = "num_nextn_predict_layers" in self.model_fields_set
         layer = model.layers[-1]
         return MtpSpec.of(names, layer, hidden_size=model.hidden_size, norm=model.norm, is_declared=is_declared)

@@ -14,7 +14,7 @@ from smidgen.ops.gated_delta import DeltaShape
 
 _UNUSED = ("model.visual.", "mtp.")  # the vision tower, and the head that drafts
 _OF_IMAGES = ("mrope_section", "mrope_interleaved")  # for text, that rope is the plain one
-_MTP = MtpNames(
+MTP_NAMES = MtpNames(
     root="mtp",
     layer="layers.0",
     embedding_norm="pre_fc_norm_embedding",
@@ -71,7 +71,7 @@ class Qwen35(Family):
             raise ValueError(f"layer_types has no {FULL} layer, and a model without one is not supported")
         layer = next(layer for layer in reversed(model.layers) if isinstance(layer.mixer, AttentionSpec))
         is_declared = self.mtp_num_hidden_layers > 0
-        mtp = MtpSpec.of(_MTP, layer, hidden_size=model.hidden_size, norm=model.norm, is_declared=is_declared)
+        mtp = MtpSpec.of(MTP_NAMES, layer, hidden_size=model.hidden_size, norm=model.norm, is_declared=is_declared)
         model = replace(model, mtp=mtp)
         return replace(model, names=(Names(root="model.language_model", unused=_UNUSED), Names(unused=_UNUSED)))
 

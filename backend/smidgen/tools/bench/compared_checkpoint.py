@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from smidgen.model.families import deepseek, qwen3_5
+from smidgen.model.heads.mtp import MtpNames
 from smidgen.tools.bench.compared_layers import Config, expert_count, layer_tensors, neutral_norm
 from smidgen.tools.bench.compared_models import ComparedModel
 from smidgen.tools.bench.random_checkpoint import random_table, write_shards, write_tokenizer
@@ -17,7 +19,7 @@ from smidgen.tools.bench.random_formats import Tensors, settings_of
 ROUTER_SPREAD = 0.02
 LOGIT_SPREAD = 5.0
 _ROUTERS = {"gpt_oss": "mlp.router", "gemma4_text": "router.proj"}  # the others' is mlp.gate
-_UNQUANTIZED = ("lm_head", "mlp.gate", "router.proj", "shared_expert_gate", "in_proj_a", "in_proj_b")
+_UNQUANTIZED = ("lm_head", "mlp.gate", "router.proj", "shared_expert_gate", "in_proj_a", "in_proj_b", "fc", "eh_proj")
 _UNQUANTIZED_IN_GPT_OSS = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 
 
@@ -31,13 +33,16 @@ def write_compared_checkpoint(folder: Path, model: ComparedModel) -> None:
     layers = {kind: layer_tensors(model, *kind) for kind in set(kinds)}  # those of a kind differ only in their routers
     router = _ROUTERS.get(config["model_type"], "mlp.gate")
 
-    def layer(index: int) -> Tensors:
+    def layer(index: int, prefix: str | None = None) -> Tensors:
         tensors = dict(layers[kinds[index]])
         if index >= first_with_experts:
             tensors[f"{router}.weight"] = random_table(experts, config["hidden_size"], ROUTER_SPREAD, seed=2 + index)
-        return {f"model.layers.{index}.{name}": tensor for name, tensor in tensors.items()}
+        return {f"{prefix or f'model.layers.{index}'}.{name}": tensor for name, tensor in tensors.items()}
 
-    names = write_shards(folder, [partial(_ends, config), *(partial(layer, index) for index in range(len(kinds)))])
+    shards = [partial(_ends, config), *(partial(layer, index) for index in range(len(kinds)))]
+    if mtp := _mtp_names(config):
+        shards += [partial(_mtp_ends, config, mtp), partial(layer, len(kinds) - 1, mtp.layer_prefix)]
+    names = write_shards(folder, shards)
     write_tokenizer(folder, vocab_size)
     added = {"eos_token_id": vocab_size - 1, "quantization_config": _quantization(model, names)}
     (folder / "config.json").write_text(json.dumps(config | added, indent=2))
@@ -52,6 +57,21 @@ def _ends(config: Config) -> Tensors:
         norm[::2] *= -1  # or every token would predict itself
         return {"model.embed_tokens.weight": head, "model.norm.weight": norm}
     return {"model.embed_tokens.weight": table(spread=1, seed=0), "model.norm.weight": norm, "lm_head.weight": head}
+
+
+def _mtp_names(config: Config) -> MtpNames | None:
+    if config.get("mtp_num_hidden_layers"):
+        return qwen3_5.MTP_NAMES
+    return deepseek.mtp_names(config["num_hidden_layers"]) if config.get("num_nextn_predict_layers") else None
+
+
+def _mtp_ends(config: Config, names: MtpNames) -> Tensors:
+    """Hardly a draft of this head is right."""
+    hidden = config["hidden_size"]
+    norms = (names.embedding_norm, names.hidden_norm, names.final_norm)
+    tensors = {norm: neutral_norm(config, hidden) for norm in norms}
+    tensors[names.join] = random_table(hidden, 2 * hidden, spread=(2 * hidden) ** -0.5, seed=1000)
+    return {f"{names.root}.{module}.weight": tensor for module, tensor in tensors.items()}
 
 
 def _quantization(model: ComparedModel, tensor_names: list[str]) -> dict[str, Any]:

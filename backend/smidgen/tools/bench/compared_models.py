@@ -54,6 +54,7 @@ _QWEN35 = _COMMON | {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
     "linear_conv_kernel_dim": 4,
+    "mtp_num_hidden_layers": 1,
     "rope_parameters": {
         "rope_type": "default",
         "rope_theta": 1e7,
@@ -148,7 +149,7 @@ _GLM_FLASH = _COMMON | {
     "vocab_size": 154880,
     "num_hidden_layers": 47,
     "first_k_dense_replace": 1,
-    "num_nextn_predict_layers": 0,
+    "num_nextn_predict_layers": 1,
     "hidden_size": 2048,
     "intermediate_size": 10240,
     "num_attention_heads": 20,

@@ -45,6 +45,7 @@ def _answer(loop: Loop, prompt: list[int], tokens: int, **settings: Any) -> list
 
 
 def time_first_rank(config: ModelConfig, folder: Path, size: int, runs: int) -> dict[str, float]:
+    config = config.replace(speculate=0)
     loop = Loop(Load(config, folder), lambda progress: None, _FirstOfSeveral(choose_device(config), size))
     check_kernels(loop.ready)
     checked, *prompts = (random.choices(range(loop.ready.vocab_size), k=PROMPT_TOKENS) for _ in range(1 + runs))

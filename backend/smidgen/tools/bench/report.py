@@ -93,7 +93,8 @@ def measure(config: ModelConfig, wanted: Wanted) -> dict[str, Any]:
         raise ConfigError("--transformers needs an unquantized checkpoint; --quantization may go with it")
     starts = startup.cold_and_warm(config) if wanted.server_start else {}
     start = time.perf_counter()
-    with Engine(config) as engine:
+    plain = config.replace(speculate=0, draft_model=None) if wanted.verify_drafts else config
+    with Engine(plain) as engine:
         starts["engine_seconds"] = time.perf_counter() - start
         log.info("Start-up: %s", ", ".join(f"{name} {seconds:.1f}" for name, seconds in starts.items()))
         info = engine.info

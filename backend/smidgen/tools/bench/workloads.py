@@ -133,7 +133,7 @@ def verify(engine: Engine) -> dict[str, float]:
     after = engine.stats()
     steps = DECODE_TOKENS - 1 - (after.accepted_tokens - before.accepted_tokens)
     drafts = (after.drafted_tokens - before.drafted_tokens) / steps
-    if drafts < 0.9 * engine.config.speculate:  # an answer's first and last steps have fewer
+    if drafts < 0.9 * (engine.config.speculate or 0):  # an answer's first and last steps have fewer
         raise EngineError(f"a step verified {drafts:.1f} drafts on average, not {engine.config.speculate}")
     return {"step_ms": 1e3 * seconds / steps, "drafts_per_step": drafts}
 
