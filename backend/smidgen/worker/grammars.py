@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import groupby, islice
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from smidgen.contracts.messages import Outputs, Submit, Vocabulary
 from smidgen.grammar.matchers import compiled, grammar_tokenizer
 from smidgen.runner.sampling.filters import AwaitMasks, Masks
-from smidgen.worker.masking import Follower, Masker
+from smidgen.worker.masking import Follower, Masker, usable_threads
 
 Refuse = Callable[[int, str], None]  # is told of a request that cannot go on, with the cause
 
@@ -26,11 +25,12 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary, device: torch.device) -> None:
         self._tokenizer = grammar_tokenizer(vocabulary)
         self._masker = Masker(vocabulary.size, device)
-        self._compilers = ThreadPoolExecutor(2, "smidgen-grammar")
+        self._compilers = ThreadPoolExecutor(max(2, usable_threads()), "smidgen-grammar")
         self._compiling: set[int] = set()
         self._following: dict[int, Follower] = {}
 
     def compile(self, request: Submit, on_done: Callable[[Compiled], None]) -> None:
+        """Anew for each request. A matcher's copies share its lexer, so one that outgrew its limit would fail all."""
         self._compiling.add(request.request_id)
         follower = self._compilers.submit(lambda: Follower(compiled(self._tokenizer, request.grammar or "")))
         follower.add_done_callback(lambda _: on_done(Compiled(request, follower)))
@@ -80,9 +80,14 @@ class Grammars:
         if not places:
             return None
         wanted: dict[int, Follower] = {}
-        for request_id, run in groupby(places, request_ids.__getitem__):
-            follower = wanted[request_id] = self._following[request_id]
-            follower.drafts = [inputs[place] for place in islice(run, 1, None)]
+        drafts: list[int] = []
+        for place in places:
+            request_id = request_ids[place]
+            if request_id in wanted:
+                drafts.append(inputs[place])
+            else:
+                follower = wanted[request_id] = self._following[request_id]
+                drafts = follower.drafts = []
         await_bits = self._masker.begin(list(wanted.values()))
 
         def wait() -> Masks:

@@ -30,6 +30,10 @@ _GRACE_SECONDS = 2  # of all that one grammar's masks may take beyond that
 _MOST_THREADS = 6
 
 
+def usable_threads() -> int:
+    return min(_MOST_THREADS, host.core_limit() or _MOST_THREADS, os.cpu_count() or 1)
+
+
 class Follower:
     """One request's place in its grammar."""
 
@@ -135,7 +139,7 @@ class Masker:
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self._words = -(-vocab_size // 32)
         self._is_for_gpu = device.type == "cuda"
-        self._at_once = min(_MOST_THREADS, host.core_limit() or _MOST_THREADS, os.cpu_count() or 1)
+        self._at_once = usable_threads()
         self._native = LLExecutor(self._at_once)
         self._threads = ThreadPoolExecutor(256, "smidgen-masks")  # it adds a thread only when none is idle
         self._is_suspicious = False

@@ -10,22 +10,21 @@ from smidgen.worker import masking
 from support.core import BYTE_EOS, Core, prompt_of
 from support.speculation import FEW_TOKENS, assert_same_answers, ruled_requests, speculating
 
-SCHEDULES = {"in step": {"lags": False}, "lagging and preempted": {"kv_cache_tokens": 208, "max_step_tokens": 37}}
-
 
 @functools.cache
 def plain_answers(folder, is_biased):
     return Core(folder).run(ruled_requests(is_biased))
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_answers_equal_those_without_drafts(served, draft, schedule):
-    core, expected = speculating(served.folder, draft, **SCHEDULES[schedule]), plain_answers(served.folder, not draft)
+def test_answers_equal_those_without_drafts(served, draft):
+    """With the host a step behind, and too little room."""
+    core = speculating(served.folder, draft, kv_cache_tokens=208, max_step_tokens=37)
+    expected = plain_answers(served.folder, not draft)
     assert_same_answers(core.run(ruled_requests(not draft)), expected)
     assert json.loads(bytes(expected[0].tokens[:-1]))["colour"] in ("crimson", "cobalt")
     assert expected[2].tokens.index(254) == 17 and expected[2].tokens[-2:] == [253, BYTE_EOS]
     stats = core.stats()
-    assert stats.prefix_hit_tokens and (stats.preemptions > 0) == ("preempted" in schedule)
+    assert stats.prefix_hit_tokens and stats.preemptions and stats.accepted_tokens > 40
 
 
 @pytest.mark.parametrize(
@@ -69,7 +68,7 @@ def test_the_draft_model_catches_up_on_forced_tokens(served):
 
 def test_masks_that_are_made_singly_are_the_same(served, monkeypatch):
     monkeypatch.setattr(masking.Masker, "begin", lambda masker, followers: lambda: masker._singly(followers))
-    core = speculating(served.folder)
+    core = speculating(served.folder, lags=False)
     assert_same_answers(core.run(ruled_requests(True)[:3]), plain_answers(served.folder, True)[:3])
 
 
