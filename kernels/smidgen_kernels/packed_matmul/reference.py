@@ -1,9 +1,11 @@
 """The form in which every kernel is handed the matrix, and what the product is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
+
+_VALUES_AT_ONCE = 2**27  # in float32, a whole output matrix would take gigabytes
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class QuantizedMatrix:
             part.nbytes for part in (self.codes, self.scales, self.zeros, self.output_scales) if part is not None
         )
 
+    def take_out(self, outputs: slice) -> "QuantizedMatrix":
+        parts = {name: getattr(self, name) for name in ("codes", "scales", "zeros", "output_scales")}
+        return replace(self, **{name: part[outputs] for name, part in parts.items() if part is not None})
+
     def grouped_codes(self) -> torch.Tensor:
         """One code to a byte, as [outputs, groups, group_size]."""
         codes = self.codes if self.bits == 8 else torch.stack((self.codes & 15, self.codes >> 4), -1).flatten(1)
@@ -46,4 +52,7 @@ class QuantizedMatrix:
 
 
 def packed_matmul(x: torch.Tensor, matrix: QuantizedMatrix) -> torch.Tensor:
-    return F.linear(x, matrix.dequantize().to(x.dtype))
+    outputs, inputs = matrix.shape
+    step = _VALUES_AT_ONCE // inputs
+    parts = (matrix.take_out(slice(first, first + step)) for first in range(0, outputs, step))
+    return torch.cat([F.linear(x, part.dequantize().to(x.dtype)) for part in parts], -1)
