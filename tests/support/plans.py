@@ -9,6 +9,7 @@ import torch
 from smidgen import ModelConfig
 from smidgen.checkpoint import Checkpoint
 from smidgen.model.config_json import read_spec
+from smidgen.model.heads.choice import own_head
 from smidgen.model.loading import DecoderLoader
 from smidgen.model.lora import AdapterSlots
 from smidgen.ops import Ops, Selector, Target, selector
@@ -37,9 +38,9 @@ def loaded(folder, config, card, dtype, rank):
     target = replace(target, max_expert_adapter_rank=config.max_expert_adapter_rank or 0)
     with mock.patch.multiple(selector, self_test=mock.Mock(), finish_work=mock.Mock(), is_poisoned=lambda _: False):
         ops = Ops(Selector(target), spec.norm_shape, spec.vocab_size)
-        decoder = DecoderLoader(spec, Checkpoint(folder, config.quantization, CPU), ops, group, 64).decoder(
-            lambda done: None
-        )
+        checkpoint = Checkpoint(folder, config.quantization, CPU)
+        head = own_head(config, spec, checkpoint)
+        decoder = DecoderLoader(spec, checkpoint, ops, group, 64).decoder(lambda done: None, head)
     with mock.patch("torch.empty", wraps=torch.empty) as empty:
         AdapterSlots(ops, decoder.lora_layers, config.adapter_slots, config.max_adapter_rank)
     count, capacity = empty.call_args_list[0].args

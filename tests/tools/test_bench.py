@@ -307,7 +307,9 @@ def test_a_compared_model_is_saved_and_served(name, tmp_path, monkeypatch):
     config = {key: small.get(key, value) for key, value in model.config.items()}
     monkeypatch.setitem(COMPARED_MODELS, name, model._replace(config=config))
     assert main(["bench", "--shape", name, "--save", str(tmp_path)]) == 0
-    answer = Core(tmp_path).generate([1, 2, 3], max_tokens=2)
+    core = Core(tmp_path, max_batch_size=1)
+    assert bool(core.loop.runner.draft_head) == name.startswith(("qwen3.5", "glm"))
+    answer = core.generate([1, 2, 3], max_tokens=2)
     assert [logits.std().item() for logits in answer.logits] == pytest.approx([5, 5], rel=0.2)
 
 
