@@ -48,7 +48,7 @@ class Load:
     place: Place | None = None  # unless it is alone
     faulty_kernels: dict[str, str] = field(default_factory=dict)  # they have ended a worker, for this cause
     trust: Trust = "all"
-    draft_folder: Path | None = None  # only rank 0 reads it
+    draft_folder: Path | None = None  # of a head, or of a draft model, which only rank 0 loads
     always_draft: bool = False  # whether or not it pays, so that a benchmark can time a verification
 
 

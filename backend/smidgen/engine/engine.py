@@ -35,6 +35,7 @@ from smidgen.engine.text.prompts import answer_length, prompt_ids
 from smidgen.engine.text.template_file import read_template
 from smidgen.engine.text.tokenizer import Tokenizer
 from smidgen.errors import CheckpointError, ConfigError, InvalidRequest, NotReady, SmidgenError
+from smidgen.files.draft_head import is_head
 from smidgen.grammar.matchers import grammar_of, only_tokens
 from smidgen.system.timeouts import unless_stalled
 
@@ -316,6 +317,8 @@ class Engine:
 def _check_draft_tokenizer(tokenizer: Tokenizer, draft: Path) -> None:
     """Added tokens may differ, as between a base model and a chat model: that can only make a draft wrong."""
     try:
+        if is_head(draft):  # it has no tokenizer of its own
+            return
         of_draft = Tokenizer(draft)
     except CheckpointError as error:
         raise CheckpointError(f"draft_model: {error}") from None

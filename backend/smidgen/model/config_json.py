@@ -7,6 +7,7 @@ from typing import Any
 
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.errors import CheckpointError
+from smidgen.files.draft_head import head_kind
 from smidgen.files.model_folder import read_json
 from smidgen.model.families import FAMILIES, MULTIMODAL, TEXT_FAMILIES
 from smidgen.model.families.family import Family
@@ -33,6 +34,11 @@ def read_spec(folder: Path) -> ModelSpec:
         kind = "Medusa heads" if "medusa_num_heads" in config else "an MLP speculator"
         raise CheckpointError(
             f"{source}: it describes {kind}, not a model. Serve its base model, with the key speculate"
+        )
+    if head := head_kind(config):
+        raise CheckpointError(
+            f"{source}: it describes a draft head ({head:.50}), not a model. Serve the model that it was made for, "
+            "and give the head as draft_model"
         )
     _refuse_unsupported(config, source)
     if not isinstance(model_type, str) or model_type not in FAMILIES:

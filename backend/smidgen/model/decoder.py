@@ -83,6 +83,8 @@ class Decoder:
                 layer_embedding=None if by_layer is None else by_layer[:, index],
             )
         last = stream.normed(self.final_norm, self.vocabulary.head.input_order)
+        if len(self.layers) in batch.taps:
+            taps[len(self.layers)] = stream.value(self.final_norm)
         return Hidden(last, tuple(taps[index] for index in batch.taps))
 
     def embed(self, tokens: torch.Tensor, lora: LoraBatch | None = None) -> torch.Tensor:

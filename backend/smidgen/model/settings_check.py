@@ -11,13 +11,15 @@ from pathlib import Path
 from smidgen.checkpoint.formats.detection import check_quantization_settings
 from smidgen.errors import CheckpointError
 from smidgen.model.config_json import read_spec
+from smidgen.model.heads.config_json import read_head_keys
 
 
 def main() -> None:
     logging.disable()  # each worker says the same things again
     folder = Path(sys.argv[1])
     try:
-        read_spec(folder)
+        if not read_head_keys(folder):
+            read_spec(folder)
         check_quantization_settings(folder)
     except CheckpointError as error:
         print(json.dumps(str(error)))

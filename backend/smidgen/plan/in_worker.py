@@ -24,7 +24,7 @@ def check_plan(load: Load, spec: ModelSpec, checkpoint: Checkpoint, device: torc
         log.info("No plan is made: the ranks may be on machines that differ.")
         return
     try:
-        draft = draft_metadata(load.draft_folder) if load.draft_folder else None
+        draft = draft_metadata(load.draft_folder, spec, load.config.tensor_parallel) if load.draft_folder else None
         planner = Planner(load.config, machine, spec, checkpoint, draft)
         refusal = planner.unfit_option() or planner.refusal(load.device_share)
         if not refusal:

@@ -10,6 +10,7 @@ from smidgen.contracts.config import ModelConfig
 from smidgen.errors import ConfigError, SmidgenError
 from smidgen.model.config_json import read_spec
 from smidgen.model.heads.head import StoredHead
+from smidgen.model.heads.opening import open_head
 from smidgen.model.spec import ModelSpec
 from smidgen.plan.lossy import described_options, require_4_bit_layers, require_fit_device
 from smidgen.plan.machine import Machine
@@ -36,8 +37,10 @@ def open_model(folder: Path, config: ModelConfig) -> tuple[ModelSpec, Checkpoint
     return spec, Checkpoint(folder, config.quantization, HEADERS_ONLY)
 
 
-def draft_metadata(folder: Path) -> ModelMetadata:
+def draft_metadata(folder: Path, served: ModelSpec, ranks: int) -> ModelMetadata | StoredHead:
     """A draft model is loaded as it is stored."""
+    if head := open_head(folder, served, ranks, HEADERS_ONLY):
+        return head
     return ModelMetadata(check_draft_model(read_spec(folder)), Checkpoint(folder, "auto", HEADERS_ONLY))
 
 

@@ -7,6 +7,8 @@ from smidgen.engine.adapters.expert_room import with_room_for_experts
 from smidgen.engine.download import draft_config
 from smidgen.engine.replica.devices import Gpus, by_replica, gpus_wanted, too_few
 from smidgen.errors import ConfigError, SmidgenError
+from smidgen.model.heads.head import StoredHead
+from smidgen.model.spec import ModelSpec
 from smidgen.plan.hub import header_folder, planned_expert_rank
 from smidgen.plan.machine import Machine
 from smidgen.plan.metadata import ModelMetadata
@@ -77,12 +79,12 @@ def _add_up_host_caches(configs: Mapping[str, ModelConfig], outcomes: dict[str, 
             outcomes[name].is_refused = True
 
 
-def _draft(config: ModelConfig) -> ModelMetadata | None:
+def _draft(config: ModelConfig, served: ModelSpec) -> ModelMetadata | StoredHead | None:
     if (draft := draft_config(config)) is None:
         return None
     try:
         with header_folder(draft) as folder:
-            return draft_metadata(folder)
+            return draft_metadata(folder, served, config.tensor_parallel)
     except SmidgenError as error:
         raise type(error)(f"draft_model: {error}") from None
 
@@ -90,12 +92,12 @@ def _draft(config: ModelConfig) -> ModelMetadata | None:
 def _planner(config: ModelConfig, machine: Machine, outcome: Outcome) -> Planner:
     with header_folder(config) as folder:
         try:
-            opened = open_model(folder, config)
+            spec, checkpoint = open_model(folder, config)
         except SmidgenError:
             outcome.is_refused = True
             raise
         config = with_room_for_experts(config, map(planned_expert_rank, config.adapters.values()))
-        planner = Planner(config, machine, *opened, _draft(config))
+        planner = Planner(config, machine, spec, checkpoint, _draft(config, spec))
         if error := planner.unfit_option():
             outcome.is_refused = True
             raise error

@@ -37,7 +37,7 @@ class Started:
     address: str = LOOPBACK
     node: str = ""  # its machine, where there may be several
     has_own_gpu: bool = False  # no other model is placed on it
-    draft_folder: Path | None = None  # on rank 0's machine, if that may be another
+    draft_folder: Path | None = None  # with Ray: on its node, if it reads one
 
 
 class Placement(Protocol):

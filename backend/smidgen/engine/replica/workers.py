@@ -108,7 +108,8 @@ class Workers:
                 secret=secret,
             )
             load = dataclasses.replace(self.load, folder=worker.folder, place=place if len(workers) > 1 else None)
-            load = dataclasses.replace(load, draft_folder=worker.draft_folder or load.draft_folder)
+            if config.ray_address:
+                load = dataclasses.replace(load, draft_folder=worker.draft_folder)
             if worker.has_own_gpu:  # it must use that GPU, and may use all of it
                 load = dataclasses.replace(load, config=config.replace(device="cuda"), device_share=1)
             link.send(load)

@@ -141,7 +141,12 @@ def _drive(engine: Connection, wanted: Wanted) -> None:
     for name, (folder, theirs) in zip(names, copies, strict=True):
         if differing := sorted(file for file in ours | theirs if ours.get(file) != theirs.get(file)):
             raise CheckpointError(f"{name}: {folder / differing[0]} differs from the server's copy, or only one has it")
-    [draft] = _answers([hosts[0].find_draft_model.remote(wanted.config)], names[:1])
+    [(draft, of_head)] = _answers([hosts[0].find_draft_model.remote(wanted.config)], names[:1])
+    drafts = [draft] + [None] * (len(hosts) - 1)
+    for rank in range(1, len(hosts)) if of_head else ():
+        [(drafts[rank], theirs)] = _answers([hosts[rank].find_draft_model.remote(wanted.config)], [names[rank]])
+        if theirs != of_head:
+            raise CheckpointError(f"{names[rank]}: the head in {drafts[rank]} differs from rank 0's copy")
     ports = _answers([host.listen.remote(rank, wanted.secret) for rank, host in enumerate(hosts)], names)
     running = {host.run.remote(_settings(nodes[rank], nodes)): rank for rank, host in enumerate(hosts)}
     seats = [
@@ -153,7 +158,7 @@ def _drive(engine: Connection, wanted: Wanted) -> None:
             has_own_gpu=bool(node.gpus),
             draft_folder=draft,
         )
-        for node, port, (folder, _) in zip(nodes, ports, copies, strict=True)
+        for node, port, (folder, _), draft in zip(nodes, ports, copies, drafts, strict=True)
     ]
     engine.send(Seats(seats))
     while running:

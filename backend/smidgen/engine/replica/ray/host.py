@@ -11,6 +11,7 @@ import ray
 from smidgen.contracts.config import ModelConfig
 from smidgen.engine.download import draft_folder, model_folder
 from smidgen.errors import EngineError
+from smidgen.files.draft_head import is_head
 from smidgen.files.model_folder import fingerprints
 from smidgen.system.channels import Listener, watched
 from smidgen.system.child_process import WORKER, ChildProcess
@@ -47,8 +48,10 @@ class Host:
         folder = model_folder(config)
         return folder, fingerprints(folder)
 
-    def find_draft_model(self, config: ModelConfig) -> Path | None:
-        return draft_folder(config)
+    def find_draft_model(self, config: ModelConfig) -> tuple[Path | None, dict[str, bytes] | None]:
+        """With fingerprints if it is a head, of which every rank takes a part."""
+        folder = draft_folder(config)
+        return folder, fingerprints(folder) if folder and is_head(folder) else None
 
     def listen(self, rank: int, secret: bytes) -> int:
         self._listener = Listener(ray.util.get_node_ip_address(), secret, [rank])

@@ -23,7 +23,7 @@ class Seat:
     port: int
     folder: Path
     has_own_gpu: bool
-    draft_folder: Path | None  # on rank 0's node
+    draft_folder: Path | None  # on its node, if it reads one
 
 
 @dataclass(frozen=True)
