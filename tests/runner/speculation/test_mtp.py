@@ -1,5 +1,6 @@
 """A wrongly wired head gives no wrong text, so these tests check its own logits too."""
 
+import json
 import logging
 import shutil
 import threading
@@ -22,7 +23,7 @@ from smidgen.runner import startup
 from support.adapters import write_adapter
 from support.core import Core, prompt_of
 from support.families import COMMON, CONFIGS
-from support.models import LIMITS, edit_config, edit_tensors
+from support.models import LIMITS, NEWER, edit_config, edit_tensors
 from support.mtp import Reference, errors_of, noting_passes, write_with_mtp
 from support.ranks import ThreadGroup
 from support.speculation import (
@@ -209,6 +210,19 @@ def test_a_head_is_rounded_as_its_model_is(qwen):
     tensors = load_file(folder / "model.safetensors")
     dense = sum(each.nbytes for name, each in tensors.items() if name.startswith(("mtp.", "lm_head")))
     assert core.ready.weight_bytes - plain.ready.weight_bytes < dense / 3
+
+
+@pytest.mark.skipif(not NEWER.is_dir(), reason="needs the checkpoints in ../shared")
+def test_a_dense_head_that_a_quantizers_settings_do_not_name(tmp_path):
+    shutil.copytree(NEWER / "ct-qwen3_5_moe-w4a16", tmp_path, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    write_with_mtp(tmp_path / "dense", json.loads((tmp_path / "config.json").read_text())["text_config"])
+    dense = load_file(tmp_path / "dense" / "model.safetensors")
+    edit_tensors(tmp_path, {name: each.bfloat16() for name, each in dense.items() if name.startswith("mtp.")})
+    prompt, keys = [1, 2, 3, 4], {"kv_cache_dtype": "fp8"}
+    core = speculating(tmp_path, **SMALL, **keys)
+    answer = core.generate(prompt, max_tokens=8)
+    assert core.loop.runner.draft_head and core.stats().drafted_tokens
+    assert answer.tokens == Core(tmp_path, speculate=0, **keys).generate(prompt, max_tokens=8).tokens
 
 
 @pytest.mark.parametrize("name", ["qwen", "glm"])

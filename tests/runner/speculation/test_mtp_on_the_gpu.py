@@ -64,6 +64,22 @@ def test_the_logits_of_the_head_and_the_model_equal_those_of_transformers(tmp_pa
 
 
 @pytest.mark.gpu
+def test_a_rank_gathers_logits_and_sends_drafts_over_nccl_inside_the_graphs(tmp_path):
+    """In a group of one, which still issues its collectives."""
+    from smidgen.ranks.distributed_group import DistributedGroup
+
+    write_with_mtp(tmp_path, CONFIGS["qwen3.5"])
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    group = DistributedGroup(torch.device("cuda", 0), 0, 1, store, "nccl")
+    keys = {"speculate": None, "device": "cuda", "dtype": "float16", "max_step_tokens": 400}
+    cores = [speculating(tmp_path, group=each, **keys) for each in (group, None)]
+    with mock.patch.object(MtpHead, "draft", side_effect=AssertionError("no graph ran it")):
+        over_nccl, alone = (core.generate(prompt_of(15), max_tokens=40) for core in cores)
+    assert over_nccl.tokens == alone.tokens
+    assert cores[0].stats().accepted_tokens == cores[1].stats().accepted_tokens > 0
+
+
+@pytest.mark.gpu
 def test_seeded_answers_are_unchanged_in_float32(tmp_path):
     write_with_mtp(tmp_path, CONFIGS["qwen3.5"])
     requests = mixed_requests(is_biased=False, max_tokens=24)
