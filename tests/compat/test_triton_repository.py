@@ -84,12 +84,16 @@ def test_engine_arguments_give_the_same_config_as_our_keys(read, caplog):
         ({"kv_cache_dtype": "fp8_e4m3"}, {"kv_cache_dtype": "fp8"}),
         ({"data_parallel_size": 2, "kv_offloading_size": 4}, {"data_parallel": 2, "host_cache_mib": 4096}),
         ({"served_model_name": ["a", "b"]}, {}),
-        ({"speculative_config": LOOKUP | {"prompt_lookup_max": 3}}, {"speculate": 4}),
-        ({"speculative_model": "[ngram]", "num_speculative_tokens": "4"}, {"speculate": 4}),
+        ({"speculative_config": LOOKUP | {"prompt_lookup_max": 3}}, {"speculate": 4, "proposer": "ngram"}),
+        ({"speculative_model": "[ngram]", "num_speculative_tokens": "4"}, {"speculate": 4, "proposer": "ngram"}),
+        ({"speculative_config": {"method": "qwen3_next_mtp", "num_speculative_tokens": 2}}, {"speculate": 2}),
+        ({"speculative_config": DRAFT | {"method": "mtp", "model": "org/v1"}}, {"speculate": 2}),
+        ({"speculative_config": DRAFT | {"method": "dspark"}}, {"speculate": 2, "draft_model": "o/d"}),
+        ({"speculative_config": {"model": "o/EAGLE3-8B"}}, {"draft_model": "o/EAGLE3-8B"}),
         ({"speculative_config": DRAFT}, {"speculate": 2, "draft_model": "o/d"}),
         ({"speculative_model": "/eagle/d", "num_speculative_tokens": 2}, {"speculate": 2, "draft_model": "/eagle/d"}),
         ({"speculative_config": DRAFT | {"revision": "v2"}}, {"speculate": 2, "draft_model": "o/d@v2"}),
-        ({"speculative_config": {"method": "medusa"}, "overrides": {"speculate": "0"}}, {}),
+        ({"speculative_config": {"method": "medusa"}, "overrides": {"speculate": "0"}}, {"speculate": 0}),
     ],
 )
 def test_speculation_caches_and_replicas(read, caplog, arguments, keys):
@@ -101,7 +105,8 @@ def test_speculation_caches_and_replicas(read, caplog, arguments, keys):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"speculative_config": {"method": "eagle3", "model": "o/d"}}, "speculation by eagle3 is not supported"),
+        ({"speculative_config": {"method": "eagle3"}}, "speculation by eagle3 needs a model"),
+        ({"speculative_config": {"method": "dflash", "model": "o/8B-DFlash2"}}, "by dflash2 is not supported"),
         ({"speculative_model": "o/EAGLE-8B", "num_speculative_tokens": 2}, "speculation by eagle is not supported"),
         ({"speculative_config": DRAFT | {"model": "o/8b-accelerator"}}, "by mlp_speculator is not supported"),
         ({"speculative_config": {"method": "ngram"}}, "speculation needs num_speculative_tokens"),

@@ -66,7 +66,10 @@ def test_real_command_lines(line):
         (f"--kv-transfer-config '{OFFLOADING}'", "--host-cache-mib 10240"),
         ("--kv-transfer-config.kv_connector OffloadingConnector "
          "--kv-transfer-config.kv_connector_extra_config.cpu_bytes_to_use 2G", "--host-cache-mib 2048"),
-        ("""-sc '{"method": "ngram"}' -sc.num_speculative_tokens 4""", "--speculate 4"),
+        ("""-sc '{"method": "ngram"}' -sc.num_speculative_tokens 4""", "--speculate 4 --proposer ngram"),
+        ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'""", "--speculate 2"),
+        ("--spec-method eagle3 --spec-model o/d --spec-tokens 3", "--speculate 3 --draft-model o/d"),
+        ("--spec-model o/8B-DFlash-b16 --spec-tokens 16", "--speculate 15 --draft-model o/8B-DFlash-b16"),
         ("--spec-model o/d --spec-tokens 2", "--speculate 2 --draft-model o/d"),
         ("""--enable-lora --lora-modules a=/a '{"name": "o/b", "path": "/b"}' --max-loras=2""",
          "--adapters a=/a --adapters o/b=/b --adapter-slots 2"),
@@ -126,7 +129,7 @@ def test_a_config_file_gives_way_to_the_command_line(encoding):
         "served-model-name: [x, y]",
     ]
     Path("c.yaml").write_bytes("\r\n".join(lines).encode(encoding))
-    ours = f"--max-context 8192 --no-prefix-cache --speculate 3 --model-name x --aliases y {AS_VLLM}"
+    ours = f"--max-context 8192 --no-prefix-cache --speculate 3 --proposer ngram --model-name x --aliases y {AS_VLLM}"
     assert meaning("--config=c.yaml") == meaning(f"serve c/d --tensor-parallel 2 {ours}")
     assert meaning("vllm serve a/b -tp 4 --config c.yaml") == meaning(
         f"serve a/b --public-metrics --tensor-parallel 4 {ours}"
@@ -193,15 +196,14 @@ def test_variables(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "flags",
     [
-        """--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'""",
-        "--spec-method eagle3 --spec-model o/d --spec-tokens 3",
+        "--spec-method eagle --spec-model o/d --spec-tokens 3",
         "--spec-model google/gemma-4-31B-it-assistant --spec-tokens 3",
     ],
 )
-def test_a_trained_head_is_left_out_and_the_log_says_so(flags):
+def test_a_head_of_another_kind_is_left_out_and_the_log_says_so(flags):
     assert meaning(f"serve a/b {flags}") == meaning("serve a/b")
     [note] = start_of(f"serve a/b {flags}").notes
-    assert re.search("by (mtp|eagle3) is not supported.* served without speculation", note)
+    assert re.search("by (eagle is not supported|mtp is supported only).* served without speculation", note)
 
 
 def test_a_multimodal_model_starts_and_the_log_says_what_is_not_served():

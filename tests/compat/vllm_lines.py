@@ -31,7 +31,7 @@ LINES = {
         "zai-org/GLM-4.7-FP8",
         "--tensor-parallel-size 4 --speculative-config.method mtp --speculative-config.num_speculative_tokens 1 "
         "--tool-call-parser glm47 --reasoning-parser glm45 --enable-auto-tool-choice",
-        tensor_parallel=4,
+        tensor_parallel=4, speculate=1,
     ),
     "Gemma 4": recipe(
         "google/gemma-4-31B-it",
