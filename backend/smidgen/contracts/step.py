@@ -32,6 +32,16 @@ class Snapshot(NamedTuple):
     slot: int
 
 
+class SharedPrefix(NamedTuple):
+    """These rows have the same pages before this position, in the group that keeps every position.
+
+    They have ended their prefills, or end them in this step. Some may sit the step out.
+    """
+
+    rows: list[int]
+    end: int
+
+
 @dataclass
 class Drafts:
     """Of the runs that a step begins with. Each is a request's last token and its drafts, and all of it is sampled."""
@@ -76,6 +86,7 @@ class Step:
     alternatives: int = 0  # how many of the likeliest successors go with each
     next_tokens: dict[int, int] = field(default_factory=dict)  # by the last place of a prefill that is not finished
     new_pages: list[int] = field(default_factory=list)  # in fours: cache group, row, index in the row, page
+    shared: list[SharedPrefix] = field(default_factory=list)  # a tree; each comes before those within it
     state_copies: list[tuple[int, int]] = field(default_factory=list)  # from slot to slot, in order, before all else
     host_copies: HostCopies | None = None
     awaited_copies: int = 0  # the step begins only once the HostCopies up to this number are made, which may be its own

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from smidgen.contracts.step import Step
+from smidgen.contracts.step import SharedPrefix, Step
 from smidgen.ops import Prefill
 
 # Changes a batch's tokens and positions on the device, where the host does not know them yet.
@@ -28,6 +28,7 @@ class FlatBatch:
     shift_rows: np.ndarray | None = None
     adapter_slots: list[int] | None = None  # for each token, unless none has an adapter
     amend: Amend | None = None
+    shared: list[SharedPrefix] = field(default_factory=list)
     # By prefill: the place in `tokens` before which its recurrent state is copied, and the slot for that.
     snapshots: dict[int, tuple[int, int]] = field(default_factory=dict)
 
@@ -52,6 +53,7 @@ class FlatBatch:
                 rows=np.repeat(step.rows, step.counts),
                 prefill_starts=firsts[step.decode_runs :],
             )
+        batch.shared = step.shared
         for prefill, run in enumerate(range(step.decode_runs, len(step.rows)) if step.snapshots else ()):
             if snapshot := step.snapshots.get(step.rows[run]):
                 place = batch.prefill_starts[prefill] + snapshot.position - step.starts[run]
