@@ -12,7 +12,7 @@ from smidgen.contracts.cache import PAGE_SIZE, SCRATCH_PAGE, CacheGroup, CacheLa
 from smidgen.contracts.messages import AdapterUse, Submit
 from smidgen.contracts.sampling import SamplingParams
 from smidgen.contracts.step import LAST_SAMPLED, NO_ADAPTER, StepResult
-from smidgen.scheduler import CacheManager, Scheduler, SpeculationPolicy, calls
+from smidgen.scheduler import CacheManager, Scheduler, SpeculationPolicy, calls, sharing
 from smidgen.scheduler.cache import state
 from support.examples import seeded
 from support.speculation import linear_costs
@@ -36,6 +36,7 @@ class Device:
         self.nan_period, self.layout, self.stride = nan_period, layout, blocks + 1
         self.table, self.memory, self.last, self.is_long = {}, {}, {}, {}
         self.adapter_slots, self.installed, self.tenants = {}, {NO_ADAPTER: -1}, {}
+        self.admitted_with = {}
         self.accepted, self.previous, self.draft_slots, self.histories = {}, {}, {}, {}
 
     def slot(self, group, row, position):
@@ -114,6 +115,7 @@ class Device:
         self.is_long |= {admission.row: admission.is_long for admission in step.admitted}
         self.adapter_slots |= {admission.row: admission.adapter_slot for admission in step.admitted}
         self.histories |= {admission.row: admission.tokens[:] for admission in step.admitted}
+        self.admitted_with |= {admission.row: len(admission.tokens) for admission in step.admitted}
         self.tenants |= {admission.row: admission.seed for admission in step.admitted}
         self.installed |= step.installed_adapters
         entries = [tuple(step.new_pages[at : at + 3]) for at in range(0, len(step.new_pages), 4)]
@@ -140,6 +142,7 @@ class Device:
             for place in {first, end - 1, *step.sampled}.intersection(range(first, end)):
                 self.check_attention(rows[place], contexts[place])
             self.check_run_is_whole(rows[first], contexts[first:end])
+        self.check_shared(step)
         assert all(context == contexts[place][1:] for place, context in self.drafted_from)
         sampled = []
         for place in step.sampled:
@@ -164,6 +167,23 @@ class Device:
             if snapshot := step.snapshots.get(row):
                 assert run >= step.decode_runs and start < snapshot.position <= start + standing
                 self.states[snapshot.slot] = contexts[first + snapshot.position - start - 1]
+
+    def check_shared(self, step):
+        """Each prefix lies in the same pages for all its rows, before their decodes, in a tree. None is missed."""
+        starts = dict(zip(step.rows[: step.decode_runs], step.starts, strict=False))
+        around = {}
+        for rows, end in step.shared:
+            assert self.layout.groups[0].spec == FullKV() and end % PAGE_SIZE == 0 and len(set(rows)) == len(rows) > 1
+            assert len({tuple(self.table[0, row, index] for index in range(end // PAGE_SIZE)) for row in rows}) == 1
+            assert all(end <= starts.get(row, end) for row in rows)
+            [(_, outer_end)] = {around.get(row, (None, 0)) for row in rows}
+            assert outer_end < end
+            around |= dict.fromkeys(rows, (tuple(rows), end))
+        decoding = [row for row, start in starts.items() if start + 1 >= self.admitted_with[row]]
+        for pair in itertools.combinations(decoding, 2) if self.layout.groups[0].spec == FullKV() else ():
+            pages = (min(map(self.admitted_with.get, pair)) - 1) // PAGE_SIZE
+            parting = next((at for at in range(pages) if len({self.table[0, row, at] for row in pair}) > 1), pages)
+            assert max((end for rows, end in step.shared if set(pair) <= set(rows)), default=0) == parting * PAGE_SIZE
 
     def check_run_is_whole(self, row, contexts):
         """The keys between the windows of a run's first and last tokens."""
@@ -249,6 +269,7 @@ layouts = st.one_of(
 
 
 @mock.patch.multiple(state, _LEAST_GAP=2, _OWN_ENDING=3)  # for these short prompts
+@mock.patch.object(sharing, "LEAST_PAGES", 1)
 @mock.patch.object(calls, "_PRIORITY_WEIGHT", 2)  # for a short test
 @seeded(700)
 @given(

@@ -25,6 +25,7 @@ from smidgen.scheduler.budget import Budget, DelayLimit
 from smidgen.scheduler.cache.manager import CacheManager, Hit
 from smidgen.scheduler.policy import FairPolicy, Shortage
 from smidgen.scheduler.sequence import NO_ROW, Sequence
+from smidgen.scheduler.sharing import Sharing
 from smidgen.scheduler.speculation.drafting import Drafting
 from smidgen.scheduler.speculation.policy import SpeculationPolicy
 
@@ -64,6 +65,7 @@ class Scheduler:
         self._short_context = short_context or sys.maxsize
         self._speculation = speculation
         self._drafting = Drafting(cache, max_step_tokens, speculation.costs if speculation else None)
+        self._sharing = Sharing()
         self._slots = SlotPool(adapter_slots)
         self._policy = FairPolicy(max_step_tokens, self._slots)
         rows = min(max_batch_size, max_step_tokens)  # every stream gets a token in every step
@@ -127,6 +129,7 @@ class Scheduler:
                 del runs[sequence]
         for sequence, count in sorted(runs.items(), key=lambda run: run[1] > 1):
             self._add_run(step, sequence, count, awaited)
+        step.shared = self._sharing.prefixes()
         self._cache.plan_copies(batch, step)
         self._cache.advance(batch)
         self._awaited.append(awaited)
@@ -240,6 +243,8 @@ class Scheduler:
         sequence.computed += count
         sequence.is_prefilling = sequence.computed < len(sequence.tokens)
         self._cache.publish(sequence)
+        if not sequence.is_prefilling:
+            self._sharing.add(sequence.row, self._cache.shareable_pages(sequence))
         return count
 
     def _find_room(self, sequence: Sequence) -> Hit | None:
@@ -350,6 +355,7 @@ class Scheduler:
         del self._running[sequence.request.request_id]
         self._policy.release(sequence)
         self._cache.release(sequence)
+        self._sharing.remove(sequence.row)
         if sequence.request.adapter:
             self._slots.release(sequence.adapter_slot)
         self._free_rows.append(sequence.row)

@@ -1,5 +1,6 @@
 """The cache group of layers that attend to every earlier position."""
 
+from smidgen.contracts.cache import PAGE_SIZE
 from smidgen.contracts.step import Step
 from smidgen.scheduler.cache.group import PagedGroup
 from smidgen.scheduler.sequence import Sequence
@@ -17,6 +18,9 @@ class FullGroup(PagedGroup):
         capacity = super().allocate(sequence, end, step)
         self._pool.in_draft_cache.difference_update(table[held:])
         return capacity
+
+    def pages_before(self, sequence: Sequence, position: int) -> list[int]:
+        return self._tables[sequence.row][: position // PAGE_SIZE]
 
     def is_in_draft_cache(self, sequence: Sequence, index: int) -> bool:
         return self._tables[sequence.row][index] in self._pool.in_draft_cache

@@ -184,6 +184,13 @@ class CacheManager:
                 group.publish(sequence, sequence.published)
             sequence.published += 1
 
+    def shareable_pages(self, sequence: Sequence) -> list[int]:
+        """Those before its newest token that others may hold too, of the layers that read them all."""
+        first = self._groups[0]
+        if self._prefix_cache and isinstance(first, FullGroup):
+            return first.pages_before(sequence, sequence.computed - 1)
+        return []
+
     def plan_copies(self, sequences: list[Sequence], step: Step) -> None:
         """Once the step's runs are planned, and before `advance` releases pages that the step has yet to fill."""
         if self._host:
