@@ -18,14 +18,14 @@ def test_the_estimates_match_the_device(tiny_llama, monkeypatch):
     monkeypatch.setattr(timing, "_seconds", made_up_seconds)
     costs = Core(tiny_llama, prefill_delay_ms=50).loop.runner.prefill_costs
     assert costs.per_pair == pytest.approx(1e-6)
-    assert costs.by_tokens[50] == pytest.approx(0.052)
-    assert costs.by_tokens[256] == pytest.approx(0.258, rel=0.02)  # beyond the sizes that were timed
+    assert costs.seconds(50) == pytest.approx(0.066)  # as for 64
+    assert costs.seconds(256) == pytest.approx(0.258, rel=0.02)  # beyond the sizes that were timed
 
 
 @pytest.mark.parametrize("limits", [{}, {"max_context": 2}, {"max_step_tokens": 1}, {"max_batch_size": 1}])
 def test_any_limits_can_be_timed(tiny_llama, limits):
     costs = Core(tiny_llama, prefill_delay_ms=50, **limits).loop.runner.prefill_costs
-    assert costs.most_tokens == limits.get("max_step_tokens", 256) and min(costs.by_tokens) > 0
+    assert costs.sizes[-1] == limits.get("max_step_tokens", 256) and min(costs.by_size) > 0
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ from smidgen.contracts.cache import CacheLayout
 from smidgen.contracts.messages import Submit
 from smidgen.contracts.sampling import SamplingParams
 from smidgen.contracts.step import PrefillCosts, StepResult
+from smidgen.runner.timing import tile_sizes
 from smidgen.scheduler import CacheManager, Scheduler
 from smidgen.scheduler.budget import DelayLimit
 
@@ -15,8 +16,11 @@ MOST = 8192
 
 
 class Device:
-    def __init__(self, milliseconds=None, fixed=0.002, most=MOST):
-        self.costs = PrefillCosts([fixed + 21e-6 * tokens for tokens in range(most + 1)], 1e-9)
+    def __init__(self, milliseconds=None, fixed=0.002, most=MOST, stair=1):
+        """Beyond 256 tokens, a step takes as long as the next multiple of `stair`."""
+        sizes = tile_sizes(most)
+        padded = [size if size <= 256 else -(-size // stair) * stair for size in sizes]
+        self.costs = PrefillCosts(sizes, [fixed + 21e-6 * size for size in padded], 1e-9)
         self.scheduler = Scheduler(
             CacheManager(CacheLayout(), 20_000, prefix_cache=False),
             max_batch_size=1024,
@@ -51,7 +55,7 @@ class Device:
         streams = step.decode_runs
         chunks = zip(step.starts[streams:], step.counts[streams:], strict=True)
         pairs = sum(count * (start + count / 2) for start, count in chunks)
-        return self.costs.seconds(len(step.tokens), pairs) - self.costs.by_tokens[streams]
+        return self.costs.seconds(len(step.tokens)) + pairs * self.costs.per_pair - self.costs.seconds(streams)
 
 
 def test_with_no_stream_a_step_is_full():
@@ -64,9 +68,10 @@ def test_with_no_stream_a_step_is_full():
 @pytest.mark.parametrize(("milliseconds", "limit"), [(None, 0.05), (20, 0.02), (150, 0.15)])
 def test_chunks_come_near_the_limit_and_shrink_with_their_context(milliseconds, limit):
     device = Device(milliseconds).with_streams(7)
-    *steps, last = device.steps_until(device.send(30_000, 1))
-    assert all(0.79 * limit < device.delay(step) <= limit for step in steps)
-    assert device.delay(last) <= limit
+    steps = device.steps_until(device.send(30_000, 1))
+    assert all(device.delay(step) <= limit for step in steps)
+    del steps[-2:]  # they share what is left
+    assert all(0.75 * limit < device.delay(step) for step in steps)
     sizes = [len(step.tokens) for step in steps]
     assert sizes == sorted(sizes, reverse=True) and sizes[-1] < 0.6 * sizes[0]
     assert all(size % 64 == 0 for size in sizes)
@@ -80,10 +85,27 @@ def test_short_prompts_share_the_limit():
     assert len(step.rows) > 7 + 5 and 0.04 < device.delay(step) <= 0.05
 
 
+def chunks(device, length):
+    return [step.counts[-1] for step in device.steps_until(device.send(length, 1))]
+
+
+def test_a_prompt_that_just_begins_another_stair_leaves_its_end_to_the_next_step():
+    assert chunks(Device(stair=1024).with_streams(32), 1100) == [1024 - 32, 108]
+    assert chunks(Device(stair=1024).with_streams(32), 900) == [900]
+    assert chunks(Device(stair=1024), 1100) == [1100]
+
+
+def test_a_prompt_is_not_cut_for_a_gain_that_is_less_than_its_own_loss():
+    assert chunks(Device(fixed=0.03, stair=1024).with_streams(1), 1100) == [1100]
+
+
+def test_a_long_prompt_keeps_to_the_tops_of_the_stairs():
+    *whole, _ = chunks(Device(55, stair=1024).with_streams(8), 12_000)
+    assert {8 + count for count in whole} == {1024, 2048}
+
+
 def test_a_prompt_advances_under_any_limit():
-    device = Device(0.001).with_streams(15)
-    steps = device.steps_until(device.send(170, 1))
-    assert [step.counts[-1] for step in steps] == [17] * 10
+    assert chunks(Device(0.001).with_streams(15), 170) == [17] * 10
 
 
 def test_max_step_tokens_still_holds():

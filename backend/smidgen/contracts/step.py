@@ -1,5 +1,6 @@
 """What the scheduler tells the runner, and hears back. Steps hold changes only, in flat lists."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -137,12 +138,10 @@ class StepCosts:
 class PrefillCosts:
     """In seconds, as measured on this device."""
 
-    by_tokens: list[float]  # a step of that many tokens, without their attention
+    sizes: list[int]  # that fill the matmuls' tiles, up to the largest step
+    by_size: list[float]  # a step of that many tokens, without their attention
     per_pair: float  # of a prompt's token and a key that it attends to
 
-    @property
-    def most_tokens(self) -> int:
-        return len(self.by_tokens) - 1
-
-    def seconds(self, tokens: int, pairs: float) -> float:
-        return self.by_tokens[tokens] + pairs * self.per_pair
+    def seconds(self, tokens: int) -> float:
+        """As of the next size."""
+        return self.by_size[min(bisect_left(self.sizes, tokens), len(self.sizes) - 1)]

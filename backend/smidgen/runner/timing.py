@@ -8,13 +8,13 @@ import numpy as np
 from smidgen.contracts.messages import Progress
 from smidgen.contracts.sampling import SamplingParams
 from smidgen.contracts.step import Admission, Drafts, PrefillCosts, Step, StepCosts
+from smidgen.runner.graphs.piecewise import piecewise_graph_sizes
 from smidgen.runner.runner import Runner
 from smidgen.runner.sampling.results import PendingResult
 
 _ROUNDS = {"cuda": 2, "cpu": 3}  # the fastest counts, since other work can only slow a step
 _LONG_TOKENS = 16
 _LONG_CONTEXT = 1024
-_SMALLEST_PREFILL = 16
 _LONG_PREFILL_SECONDS = 0.08
 _DEEP_CONTEXT = {"cuda": 8192, "cpu": 1024}  # enough for attention to stand out from the noise
 
@@ -72,37 +72,41 @@ def time_steps(runner: Runner, most_drafts: int, max_context: int, report: Calla
     )
 
 
+def tile_sizes(most: int) -> list[int]:
+    """Step sizes that fill the matmuls' last tile. Up to 1,024 they are those of the piecewise graphs."""
+    sizes = [*piecewise_graph_sizes(1024), *range(1280, 2048, 256), *range(2048, 4096, 512), *range(4096, most, 1024)]
+    return [size for size in sizes if size < most] + [most]
+
+
 def time_prefills(runner: Runner, max_context: int, report: Callable[[Progress], None]) -> PrefillCosts:
     """Every rank runs the same steps, and rank 0's times count."""
     report(Progress("timing prefills", 0, 1))
     width = max(max_context // 2, 1)
-    most_tokens = runner.decoder.ops.target.max_tokens
-    largest = min(most_tokens, width * runner.max_batch_size)
+    sizes = tile_sizes(runner.decoder.ops.target.max_tokens)
     _admit_all(runner)
 
     def fastest(step: Step) -> float:
         return min(_seconds(runner, step) for _ in range(2))  # the first may load a kernel
 
     steps = []
+    timed = []
     seconds = []
-    size = min(_SMALLEST_PREFILL, largest)
-    while True:
+    for size in tile_sizes(min(sizes[-1], width * runner.max_batch_size)):
         steps.append(_dummy_prefills(runner, size, width, start=0))
+        timed.append(size)
         seconds.append(fastest(steps[-1]))
         # Once the time grows with the size, steps are bound by arithmetic, and larger ones are in proportion.
-        is_enough = len(seconds) > 1 and seconds[-1] > max(_LONG_PREFILL_SECONDS, 1.6 * seconds[-2])
-        if runner.group.largest(int(is_enough or size == largest)):
+        of_half = np.interp(size / 2, timed, seconds)
+        if runner.group.largest(int(seconds[-1] > max(_LONG_PREFILL_SECONDS, 1.6 * of_half))):
             break
-        size = min(2 * size, largest)
-    start = min(_DEEP_CONTEXT[runner.device.type], max_context - steps[-1].counts[0])
-    deep = fastest(_dummy_prefills(runner, size, width, start=start))
-    per_pair = max(deep - seconds[-1], 0) / (size * start)
+    start = min(_DEEP_CONTEXT[runner.device.type], max_context - steps[-1].counts[-1])
+    deep = fastest(_dummy_prefills(runner, timed[-1], width, start=start))
+    per_pair = max(deep - seconds[-1], 0) / (timed[-1] * start)
 
     attention = per_pair * np.array([sum(count**2 for count in step.counts) / 2 for step in steps])
     rest = _rising(np.maximum(seconds - attention, np.array(seconds) / 2))  # noise may overstate attention
-    tokens = np.arange(most_tokens + 1)
-    by_tokens = np.interp(tokens, [len(step.tokens) for step in steps], rest) * np.maximum(tokens / size, 1)
-    return PrefillCosts(by_tokens.tolist(), per_pair)
+    by_size = np.interp(sizes, timed, rest) * np.maximum(np.array(sizes) / timed[-1], 1)
+    return PrefillCosts(sizes, by_size.tolist(), per_pair)
 
 
 def _dummy_prefills(runner: Runner, tokens: int, width: int, *, start: int) -> Step:

@@ -117,6 +117,10 @@ class FairPolicy:
         if len(call.running) == 1:
             del tenant.wide_calls[call]
 
+    @property
+    def has_line(self) -> bool:
+        return bool(self._lines)
+
     def next_turn(self, *, may_admit: bool) -> Turn | None:
         """A running prefill or, with `may_admit`, a waiting request whose adapter has a slot."""
         if not self._lines:

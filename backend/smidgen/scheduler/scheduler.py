@@ -117,6 +117,8 @@ class Scheduler:
         drafts = sum(len(sequence.drafts) for sequence in runs) if self._speculation else 0
         budget = Budget(self._max_step_tokens, self._delay_limit, streams=len(runs), drafts=drafts)
         self._plan_prefills(step, runs, budget, may_admit)
+        if self._delay_limit:
+            self._delay_limit.note_step(bool(step.admitted))
         if not runs:
             return None
         batch = list(runs)
@@ -233,7 +235,9 @@ class Scheduler:
 
     def _prefill(self, sequence: Sequence, budget: Budget, step: Step, runs: Runs) -> int:
         """Returns how many tokens it got: none, if others can run while its pages come from the host cache."""
-        end = sequence.computed + budget.chunk(sequence.computed, len(sequence.tokens) - sequence.computed)
+        is_last = not (self._policy.has_line and self._free_rows)
+        wanted = len(sequence.tokens) - sequence.computed
+        end = sequence.computed + budget.chunk(sequence.computed, wanted, is_last=is_last)
         if end > sequence.capacity:  # it was admitted just now, with room for this
             self._cache.allocate(sequence, end, step)
         if runs and self._cache.is_copying(sequence):
