@@ -7,6 +7,7 @@ from smidgen.errors import CheckpointError, ConfigError, EngineError, InvalidReq
 
 if TYPE_CHECKING:
     from smidgen.contracts.config import ModelConfig
+    from smidgen.contracts.pooling.params import PoolingParams
     from smidgen.contracts.request import Delta, Request
     from smidgen.contracts.sampling import SamplingParams
     from smidgen.engine.engine import Engine
@@ -22,6 +23,7 @@ __all__ = [
     "InvalidRequest",
     "ModelConfig",
     "NotReady",
+    "PoolingParams",
     "Predictor",
     "Request",
     "SamplingParams",
@@ -34,6 +36,7 @@ _MODULES = {
     "Delta": "smidgen.contracts.request",
     "Engine": "smidgen.engine.engine",
     "ModelConfig": "smidgen.contracts.config",
+    "PoolingParams": "smidgen.contracts.pooling.params",
     "Predictor": "smidgen.server.predictor",
     "Request": "smidgen.contracts.request",
     "SamplingParams": "smidgen.contracts.sampling",

@@ -214,7 +214,7 @@ def test_a_multimodal_model_starts_and_the_log_says_what_is_not_served():
     ("line", "cause"),
     [
         ("a/b -pp 2", "-pp: not supported as '2': use the same GPUs by tensor parallelism; it may be 1"),
-        ("a/b --runner pooling", "--runner: not supported as 'pooling'"),
+        ("a/b --runner draft", "--runner: not supported as 'draft'"),
         ("a/b --hf-overrides.rope_theta 5", "--hf-overrides: .* download the model .* into its config.json"),
         ("a/b --tokenizer c/d", "--tokenizer: not supported where it differs from model"),
         ("a/b --ssl-cert-reqs 2", "client certificates are not checked"),
@@ -269,3 +269,20 @@ def test_the_guides_table_is_true():
     assert len(rows) >= 12
     for theirs, ours in rows:
         assert meaning(f"serve a/b {theirs}") == meaning(f"serve a/b {ours}") != meaning("serve a/b")
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        ("--runner pooling", {"task": "pool"}),
+        ("--runner pooling --convert embed --hf-overrides.is_matryoshka true", {"task": "embed"}),
+        ("--task text_embedding --pooler-config.pooling_type MEAN", {"task": "embed", "pooling": "mean"}),
+        (
+            """--runner pooling --hf-overrides '{"architectures": ["Qwen3ForSequenceClassification"],"""
+            """"classifier_from_token": ["no", "yes"], "is_original_qwen3_reranker": true}'""",
+            {"task": "rerank", "score_tokens": ("no", "yes")},
+        ),
+    ],
+)
+def test_the_flags_of_a_model_that_pools(flags, keys):
+    assert meaning(f"vllm serve a/b {flags}").items() >= keys.items()

@@ -30,7 +30,7 @@ class PosingAsGpu(str):
 
 def loaded(folder, config, card, dtype, rank):
     """One rank as the real loader and the real packers make it. No kernel runs."""
-    spec, group = read_spec(folder), Group(CPU)
+    spec, group = read_spec(folder, config), Group(CPU)
     group.rank, group.size = rank, config.tensor_parallel
     gpu = card and Gpu(card.capability, card.processors, 0)
     trades = {"fp8_activations": config.fp8_activations, "int8_head": config.head_quantization == "int8"}

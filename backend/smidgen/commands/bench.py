@@ -18,7 +18,7 @@ from smidgen.errors import ConfigError, EngineError
 from smidgen.tools.bench import tables
 from smidgen.tools.bench.compared_models import COMPARED_MODELS
 from smidgen.tools.bench.plot import check_plot, write_plot
-from smidgen.tools.bench.shapes import FORMAT_NAMES, SHAPES, Scheme
+from smidgen.tools.bench.shapes import EMBEDDERS, FORMAT_NAMES, SHAPES, Scheme
 from smidgen.tools.bench.traffic.workloads import WORKLOADS
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,7 @@ OTHER_MODES = (
     "first_rank_of",
     "streams",
     "host_hit",
+    "embed",
     "lora_rank",
     "save",
 )
@@ -58,7 +59,9 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("bench", help="measure a model's speed", description=DESCRIPTION)
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("model", nargs="?", help="a hub id or a folder")
-    source.add_argument("--shape", choices=[*SHAPES, *COMPARED_MODELS], help="random weights in this model's shape")
+    source.add_argument(
+        "--shape", choices=[*SHAPES, *COMPARED_MODELS, *EMBEDDERS], help="random weights in this model's shape"
+    )
     source.add_argument("--url", help="a running server of OpenAI's completions, as http://HOST:PORT")
     traffic = parser.add_argument_group("workloads on a server")
     traffic.add_argument(
@@ -84,6 +87,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--first-rank-of", type=positive_int, metavar="N", help="time only one rank's share at batch 1")
     parser.add_argument("--streams", type=positive_int, metavar="N", help="time only N streams, through each protocol")
     parser.add_argument("--host-hit", type=positive_int, metavar="N", help="time only N tokens from the host cache")
+    parser.add_argument("--embed", type=positive_int, metavar="N", help="time only embeddings of texts of N tokens")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     weights = parser.add_argument_group("random weights")
     weights.add_argument("--save", type=Path, metavar="FOLDER", help="only write the checkpoint, for any server")
@@ -154,6 +158,10 @@ def _refuse_flags_of_other_sources(args: argparse.Namespace, scheme: dict[str, A
             f"a format, --kernels, --attention and --lora-rank do not go with {args.shape}, "
             f"but with the shapes {', '.join(SHAPES)}"
         )
+    if args.shape and not args.save and (args.shape in EMBEDDERS) != bool(args.embed):
+        raise ConfigError(f"--embed N and the shape {' or '.join(EMBEDDERS)} go together, or --embed with a model")
+    if args.shape in EMBEDDERS and scheme:
+        raise ConfigError(f"a format does not go with {args.shape}; --quantization rounds it while it loads")
     if args.save:
         measures = any(getattr(args, name) for name in (*EXTRA_WORKLOADS, *OTHER_MODES) if name != "save")
         if args.model or settings or measures or args.batch is not None or args.runs != RUNS or args.json:
@@ -171,6 +179,8 @@ def _refuse_unused_flags(args: argparse.Namespace, scheme: dict[str, Any]) -> No
     others = workloads or args.streams or args.first_rank_of or args.lora_rank
     if args.host_hit and (workloads or sum(bool(getattr(args, name)) for name in OTHER_MODES) > 1):
         raise ConfigError("--host-hit goes with no other workload")
+    if args.embed and (workloads or sum(bool(getattr(args, name)) for name in OTHER_MODES) > 1):
+        raise ConfigError("--embed goes with no other workload")
     if args.runs != RUNS and (args.attention or args.trades):
         raise ConfigError(f"--runs does not go with {'--attention' if args.attention else '--trades'}")
     if args.attention and (args.model or others or args.chat_tasks or args.trades):
@@ -222,12 +232,15 @@ def _write_weights(folder: Path, shape: str, scheme: Scheme) -> None:
     from safetensors import SafetensorError
 
     from smidgen.tools.bench.compared_checkpoint import write_compared_checkpoint
+    from smidgen.tools.bench.embedder_checkpoint import write_embedder
     from smidgen.tools.bench.random_checkpoint import write_random_checkpoint
 
     log.info("Writing random weights to %s", folder)
     try:
         if shape in COMPARED_MODELS:
             write_compared_checkpoint(folder, COMPARED_MODELS[shape])
+        elif shape in EMBEDDERS:
+            write_embedder(folder, EMBEDDERS[shape])
         else:
             write_random_checkpoint(folder, SHAPES[shape], scheme)
     except (OSError, SafetensorError) as error:
@@ -285,6 +298,10 @@ def _measure(args: argparse.Namespace, scheme: Scheme) -> tuple[dict[str, Any], 
 
             report = measure_streams(config, args.streams, args.runs, with_chats=bool(args.shape))
             return report, tables.print_streams
+        if args.embed:
+            from smidgen.tools.bench.embeddings import measure_embeddings, print_embeddings
+
+            return measure_embeddings(config, args.embed, args.runs, is_shape=bool(args.shape)), print_embeddings
         if args.host_hit:
             from smidgen.tools.bench.host_cache import measure_host_cache
 

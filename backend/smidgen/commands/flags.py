@@ -26,6 +26,8 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
             options.update(action="append", metavar="FOLDER_OR_OWNER")
         elif key in ("aliases", "disable_kernels"):
             options.update(action="append", metavar="NAME")
+        elif key == "score_tokens":
+            options.update(action="append", metavar="TOKEN")
         elif key in ("chat_template_kwargs", "sampling_defaults"):
             options.update(metavar="JSON")
         elif field.annotation is bool:

@@ -41,6 +41,15 @@ class ModelConfig(Settings):
     model: str = Field(min_length=1, description="a hub id, or a folder (in a file: relative to that file)")
     revision: str | None = Field(default=None, min_length=1, description="the hub branch, tag or commit")
     aliases: tuple[Text, ...] = Field(default=(), description="more names by which calls may ask for the model")
+    task: Literal["auto", "generate", "pool", "embed", "rerank"] = Field(
+        default="auto", description="what the model does, where its files do not say; pool is anything but generate"
+    )
+    pooling: Literal["auto", "lasttoken", "mean", "weightedmean", "cls"] = Field(
+        default="auto", description="which tokens make an embedding; auto: as the model's files say, or else the last"
+    )
+    score_tokens: tuple[Text, ...] = Field(
+        default=(), max_length=2, description="a causal reranker's tokens for false and true; default: no and yes"
+    )
     quantization: Literal["auto", StoredFormat, LoadTimeScheme] = Field(
         default="auto",
         description="a stored format to check the checkpoint against, or a scheme to apply while loading",
@@ -172,9 +181,9 @@ class ModelConfig(Settings):
     def _accept_path(cls, value: Any) -> Any:
         return os.path.abspath(value) if isinstance(value, os.PathLike) else value
 
-    @field_validator("aliases", mode="before")
+    @field_validator("aliases", "score_tokens", mode="before")
     @classmethod
-    def _accept_one_alias(cls, value: Any) -> Any:
+    def _accept_one_name(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
     @field_validator("chat_template_kwargs", "sampling_defaults", mode="before")

@@ -11,11 +11,14 @@ requests. While they start, the engine passes each Posted on to all of them.
 
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from smidgen.contracts.config import ModelConfig
 from smidgen.contracts.sampling import SamplingParams
 from smidgen.errors import EngineError, SmidgenError
+
+if TYPE_CHECKING:
+    import numpy as np
 
 FinishReason = Literal["stop", "length"]
 Trust = Literal["all", "faults", "none"]  # which results in the kernels' self-test cache stand
@@ -128,6 +131,7 @@ class Submit:
     grammar: str | None = None  # which the checker has passed
     tenant: str = ""  # each has a fair share and a prefix cache of its own
     call_id: int | None = None  # the same for the choices and prompts of one call, which share a turn
+    pooled_from: int = 0  # the first position that counts, in a model that pools
 
 
 @dataclass(frozen=True)
@@ -229,6 +233,7 @@ class Ready:
     compile_seconds: float = 0  # or loading compiled kernels
     self_test_seconds: float = 0  # beyond that
     window_shares: dict[int, float] = field(default_factory=dict)  # of kv_bytes_per_token, by the layers' window
+    pooled_width: int = 0  # of the vector that a request gets in place of tokens, if the model pools
 
 
 @dataclass
@@ -247,6 +252,7 @@ class Outputs:
     cached_tokens: dict[int, int] = field(default_factory=dict)  # with the first token, after a prefix-cache hit
     queue_seconds: dict[int, float] = field(default_factory=dict)  # with the first token: until it was first admitted
     finished: dict[int, FinishReason] = field(default_factory=dict)  # with the last token, a stop id included
+    pooled: "dict[int, np.ndarray]" = field(default_factory=dict)  # in place of tokens: the request is over
     failed: dict[int, str] = field(default_factory=dict)  # after any tokens: the request is over, for this cause
     refused: dict[int, str] = field(default_factory=dict)  # likewise, by its own fault
 

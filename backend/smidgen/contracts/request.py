@@ -3,11 +3,15 @@
 import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from smidgen.contracts.messages import FinishReason
+from smidgen.contracts.pooling.params import PoolingParams
 from smidgen.contracts.sampling import SamplingParams
 from smidgen.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 def check_prompt_types(text_name: str, text: object, ids_name: str, ids: object) -> None:
@@ -33,6 +37,7 @@ class Request:
     prompt_ids: list[int] | None = None
     sampling: SamplingParams = field(default_factory=SamplingParams)
     is_chat: bool = False  # `prompt` is from Tokenizer.render_chat
+    pooling: PoolingParams | None = None  # asks for an embedding or a score, in place of an answer
     _as_tokenized: tuple[str | None, list[int]] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -45,6 +50,8 @@ class Request:
         check_prompt_types("prompt", text, "prompt_ids", ids)
         if not isinstance(self.sampling, SamplingParams):
             raise InvalidRequest(f"sampling must be a SamplingParams, not {reprlib.repr(self.sampling)}")
+        if not isinstance(self.pooling, PoolingParams | None):
+            raise InvalidRequest(f"pooling must be a PoolingParams, not {reprlib.repr(self.pooling)}")
         old_text, old_ids = self._as_tokenized or (None, None)
         if ids is not None and text in (None, old_text):
             return ids
@@ -72,6 +79,7 @@ class Delta:
     num_cached_tokens: int = 0  # those of the prompt that came from the prefix cache
     queue_seconds: float | None = field(default=None, compare=False)  # on the first part: its wait for the batch
     stop_string: str | None = None  # on the last part, if one of sampling.stop ended the answer
+    pooled: "np.ndarray | None" = field(default=None, compare=False)  # for `pooling`: the embedding, or the scores
 
     @classmethod
     def join(cls, parts: Iterable["Delta"]) -> Self:
@@ -89,5 +97,6 @@ class Delta:
             whole.num_cached_tokens = part.num_cached_tokens or whole.num_cached_tokens
             whole.queue_seconds = whole.queue_seconds or part.queue_seconds
             whole.stop_string = part.stop_string or whole.stop_string
+            whole.pooled = whole.pooled if part.pooled is None else part.pooled
         whole.text = "".join(texts)
         return whole

@@ -2,9 +2,12 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from smidgen.contracts.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    import numpy as np
 
 NO_ADAPTER = -1  # in place of a slot
 LAST_SAMPLED = -1  # stands for the token that the row sampled last, which the host has not seen yet
@@ -24,6 +27,7 @@ class Admission:
     is_long: bool = False  # beyond the model's short context, so all of it is rotated as longrope's long factors say
     adapter_slot: int = NO_ADAPTER
     state_slot: int = 0  # of a model with recurrent layers; 0 is scratch
+    pooled_from: int = 0  # the first position that counts, in a model that pools
 
 
 class Snapshot(NamedTuple):
@@ -81,7 +85,7 @@ class Step:
     starts: list[int] = field(default_factory=list)  # the position of each run's first token
     counts: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # all the runs, end to end
-    sampled: list[int] = field(default_factory=list)  # places in `tokens` after which a token is drawn
+    sampled: list[int] = field(default_factory=list)  # places in `tokens` after which a token is drawn, or pooled
     scored: list[int] = field(default_factory=list)  # places whose successor's log-probability is wanted
     successors: list[int] = field(default_factory=list)
     alternatives: int = 0  # how many of the likeliest successors go with each
@@ -112,6 +116,7 @@ class StepResult:
     scores: list[float] = field(default_factory=list)  # one for each of `scored`
     top_scores: list[dict[int, float]] = field(default_factory=list)  # likewise, if the step has `alternatives`
     accepted: list[int] = field(default_factory=list)  # one for each of the `counts` of its drafts
+    pooled: "list[np.ndarray]" = field(default_factory=list)  # if the model pools: what each of `tokens` stands for
 
 
 @dataclass(frozen=True)

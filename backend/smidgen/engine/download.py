@@ -17,6 +17,7 @@ from smidgen.contracts.config import ModelConfig, is_written_as_path
 from smidgen.contracts.messages import Progress
 from smidgen.engine.hub_listing import first_line, list_files
 from smidgen.errors import CheckpointError, ConfigError, SmidgenError
+from smidgen.files.encoders import refuse_encoder_on_hub
 from smidgen.files.model_folder import (
     KIMI_RANKS,
     NAMED_TEMPLATES,
@@ -28,6 +29,7 @@ from smidgen.files.model_folder import (
     shard_names,
     weight_entries,
 )
+from smidgen.files.modules import MODULES, module_files
 from smidgen.files.text import real_path
 from smidgen.system.timeouts import unless_stalled
 
@@ -132,7 +134,7 @@ def draft_folder(config: ModelConfig, report: Report = lambda progress: None) ->
 def refuse_unsupported(folder: Path, config: ModelConfig) -> None:
     """By the settings in `folder`, so that no weights are downloaded for a model that cannot be served."""
     # -P: a file in the current directory must not shadow a module.
-    command = [sys.executable, "-P", "-m", "smidgen.model.settings_check", str(folder)]
+    command = [sys.executable, "-P", "-m", "smidgen.model.settings_check", str(folder), config.task]
     try:
         result = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_CHECK_SECONDS, check=True
@@ -151,12 +153,16 @@ def _download_all_but_weights(config: ModelConfig, report: Report) -> tuple[Path
     log.info("Fetching %s%s", repo, f" at {revision}" if revision else "")
     # This resolves the revision, from the cache if need be. All other files then come from that one commit.
     folder = Path(fetch_file(repo, "config.json", revision=revision)).parent
+    refuse_encoder_on_hub(folder, repo)
     paths, source = list_files(repo, folder)
     names = {path for path in paths if "/" not in path}
     small = _SMALL_FILES if "tokenizer.json" in names else _SMALL_FILES | _OTHER_VOCABULARIES
     _fetch(config, folder, sorted(path for path in paths if path in small or _NAMED_TEMPLATE.fullmatch(path)), report)
     if PROCESSOR_TEMPLATE in names and not _has_chat_template(folder):
         _fetch(config, folder, [PROCESSOR_TEMPLATE], report)
+    if MODULES in names:
+        _fetch(config, folder, [MODULES], report)
+        _fetch(config, folder, module_files(folder, paths, with_weights=True), report)
     entries = weight_entries(names, folder, source)
     if not entries[0].endswith(WEIGHT_INDEX_SUFFIX):
         return folder, entries

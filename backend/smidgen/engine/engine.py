@@ -8,14 +8,18 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+import numpy as np
 
 from smidgen.contracts.config import ModelConfig
 from smidgen.contracts.messages import AdapterUse, Load, Ready, Stats, Submit, Vocabulary
+from smidgen.contracts.pooling.reader import read_pooling
+from smidgen.contracts.pooling.spec import Pooling, PoolingTask, Task
 from smidgen.contracts.request import Delta, Request
 from smidgen.contracts.sampling import SamplingParams
 from smidgen.contracts.structured import StructuredOutputs
@@ -25,6 +29,9 @@ from smidgen.engine.adapters.expert_room import with_room_for_experts
 from smidgen.engine.adapters.registry import Registry, unknown_adapter
 from smidgen.engine.download import downloading, draft_folder, model_folder
 from smidgen.engine.grammar_checks import GrammarChecks
+from smidgen.engine.pooling.calls import Texts, pool_all, requests_of
+from smidgen.engine.pooling.inputs import PoolingInputs
+from smidgen.engine.pooling.results import check_dimensions, check_task, result_of
 from smidgen.engine.replica.devices import Gpus, gpus_of_replicas
 from smidgen.engine.replicas import Replicas
 from smidgen.engine.router import Setting
@@ -41,11 +48,14 @@ from smidgen.system.timeouts import unless_stalled
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class Engine:
-    """Generates text from one model. It starts once, and may be used from any thread and any event loop."""
+    """Generates text from one model, or pools. It starts once, and may be used from any thread and any event loop."""
 
     tokenizer: Tokenizer  # once started
+    _pooling_inputs: PoolingInputs  # likewise, if it pools
 
     def __init__(self, config: ModelConfig | str | os.PathLike[str], **config_keys: Any) -> None:
         if isinstance(config, ModelConfig):
@@ -58,6 +68,7 @@ class Engine:
         self.name = self.config.model  # in the log; a Predictor gives it its own
         self.retest_kernels = False  # whatever the self-test cache holds
         self.always_draft = False  # for benchmarks: whether or not it pays
+        self.pooling: Pooling | None = None  # once its files are read, unless it generates
         self._replicas = Replicas()
         self._grammar_checks = GrammarChecks(self._vocabulary)
         self.has_started = False
@@ -116,6 +127,10 @@ class Engine:
         if not self.has_started:
             raise NotReady("the model is still loading")
 
+    def check_task(self, wanted: Task) -> None:
+        """Raises InvalidRequest if this model is for something else."""
+        check_task(self.name, self.pooling.task if self.pooling else "generate", wanted)
+
     @property
     def info(self) -> Ready:
         """The model as it was loaded."""
@@ -163,6 +178,10 @@ class Engine:
     async def prepare(self, request: Request) -> Request:
         """A copy of the request with its `prompt_ids`, checked against the model."""
         self.check_ready()
+        self.check_task(request.pooling.task if request.pooling else "generate")
+        if request.pooling:
+            check_dimensions(request.pooling, self.info.pooled_width)
+            return request.tokenized(await self._pooling_inputs.ids(request, self.info))
         tokenize = functools.partial(prompt_ids, request, self.tokenizer, self.info, self.config.max_prompt_tokens)
         ids = await shared_ids(request, self, tokenize)
         if wanted := self._form_of(request.sampling):
@@ -180,7 +199,7 @@ class Engine:
         stop_ids = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             stop_ids |= {token_id for token_id in self.tokenizer.eos_ids if 0 <= token_id < info.vocab_size}
-        max_tokens = answer_length(len(ids), sampling, info.max_context)
+        max_tokens = 1 if request.pooling else answer_length(len(ids), sampling, info.max_context)
         max_tokens = min(max_tokens, self.config.max_answer_tokens or max_tokens)
         request_id = next(self._request_ids)
         wanted = self._form_of(sampling)
@@ -210,12 +229,15 @@ class Engine:
                 grammar=grammar,
                 tenant=current_tenant.get(),
                 call_id=call_id(),
+                pooled_from=self._pooling_inputs.pooled_from(request) if request.pooling else 0,
             )
             replica.submit(workers, submit, stream, self._vocabulary)
             finished = False
             while not finished:
                 delta = await stream.next_delta()
                 finished = delta.finish_reason is not None
+                if delta.pooled is not None and self.pooling and request.pooling:
+                    delta.pooled = result_of(delta.pooled, self.pooling, request.pooling)
                 yield delta
         finally:
             replica.streams.abort(request_id)
@@ -232,13 +254,25 @@ class Engine:
         async def whole() -> Delta:
             return Delta.join([delta async for delta in self.stream(request)])
 
-        # On a thread of its own, since this one may already run a loop, as in a notebook.
-        with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
-            task = loop.create_task(whole())
-            try:
-                return thread.submit(loop.run_until_complete, task).result()
-            finally:
-                loop.call_soon_threadsafe(task.cancel)  # for Ctrl-C
+        return _run(whole())
+
+    def embed(self, texts: Texts, **settings: Any) -> np.ndarray:
+        """A row for each text, or one vector for one. Blocks; `settings` takes the fields of PoolingParams."""
+        return self._pool("embed", texts, settings)
+
+    def rerank(self, query: str, documents: Texts, **settings: Any) -> np.ndarray:
+        """Each document's score, in their order."""
+        return self._pool("rerank", documents, settings | {"query": query})[..., 0]
+
+    def classify(self, texts: Texts, **settings: Any) -> np.ndarray:
+        """For each text, each label's probability."""
+        return self._pool("classify", texts, settings)
+
+    def _pool(self, task: PoolingTask, texts: Texts, settings: dict[str, Any]) -> np.ndarray:
+        requests = requests_of(task, texts, settings, name="documents" if task == "rerank" else "texts")
+        deltas = _run(pool_all(requests, self.stream))
+        vectors = np.array([delta.pooled for delta in deltas])
+        return vectors[0] if requests.is_single else vectors
 
     def _form_of(self, sampling: SamplingParams) -> StructuredOutputs | None:
         if not sampling.allowed_token_ids:
@@ -289,6 +323,7 @@ class Engine:
             config = with_room_for_experts(config, replicas.adapters.expert_ranks)
         draft = draft_folder(config, replicas.display.show)
         folder = model_folder(config, replicas.display.show)
+        self.pooling = read_pooling(folder, config)
         if draft and os.path.isdir(os.path.expanduser(config.draft_model or "")):
             config = config.replace(draft_model=draft)  # a Ray node has another working directory
         load = Load(config, folder, self.device_share, trust="none" if self.retest_kernels else "all")
@@ -298,6 +333,9 @@ class Engine:
             self.tokenizer = unless_stalled("loading the tokenizer", load_tokenizer, config.stall_timeout)
             of_the_model = self.tokenizer.sampling_defaults if config.use_generation_config else {}
             self.tokenizer.sampling_defaults = of_the_model | config.sampling_defaults
+            if self.pooling:
+                self._pooling_inputs = PoolingInputs(self.pooling, self.tokenizer, config)
+                self.tokenizer.sampling_defaults = {}
             if draft:
                 check = functools.partial(_check_draft_tokenizer, self.tokenizer, draft)
                 unless_stalled("loading the draft model's tokenizer", check, config.stall_timeout)
@@ -312,6 +350,16 @@ class Engine:
         self.has_started = True
         times = self.info.compile_seconds, self.info.self_test_seconds
         log.info("The kernels took %.1f s to compile or load, and %.1f s more to test", *times)
+
+
+def _run(work: Coroutine[Any, Any, T]) -> T:
+    """On a thread of its own, since this one may already run a loop, as in a notebook."""
+    with contextlib.closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+        task = loop.create_task(work)
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)  # for Ctrl-C
 
 
 def _check_draft_tokenizer(tokenizer: Tokenizer, draft: Path) -> None:

@@ -22,7 +22,7 @@ class Stream:
 
     async def next_delta(self) -> Delta:
         """Every token that has come since the last call, waiting for at least one."""
-        while not self.output_processor.delta.token_ids:
+        while not (self.output_processor.delta.token_ids or self.output_processor.delta.finish_reason):
             if self.error:
                 raise self.error
             self._news = self.loop.create_future()
@@ -58,7 +58,7 @@ class Streams:
 
     def deliver(self, outputs: Outputs) -> None:
         """From any thread. Wakes each loop once, however many requests it has."""
-        streams = map(self._open.get, (*outputs.request_ids, *outputs.failed, *outputs.refused))
+        streams = map(self._open.get, (*outputs.request_ids, *outputs.pooled, *outputs.failed, *outputs.refused))
         for loop in {stream.loop for stream in streams if stream}:
             self._call_on(loop, self._deliver_on, loop, outputs)
 
@@ -99,6 +99,16 @@ class Streams:
             elif processor.finished:  # by a stop string, which the worker knows nothing of
                 self.abort(request_id)
             stream.wake()
+        for request_id, pooled in outputs.pooled.items():
+            stream = self._open.get(request_id)
+            if stream and stream.loop is loop:
+                delta = stream.output_processor.delta
+                delta.pooled = pooled
+                delta.finish_reason = "stop"
+                delta.num_cached_tokens = outputs.cached_tokens.get(request_id, 0)
+                delta.queue_seconds = outputs.queue_seconds[request_id]
+                self._open.pop(request_id).on_over()
+                stream.wake()
         for error_type, causes in ((EngineError, outputs.failed), (InvalidRequest, outputs.refused)):
             for request_id, cause in causes.items():
                 stream = self._open.get(request_id)

@@ -1,13 +1,18 @@
 """From a model's config.json, in either of transformers' styles, to its spec."""
 
 import logging
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from smidgen.checkpoint.json_fields import parse_json
+from smidgen.contracts.config import ModelConfig
+from smidgen.contracts.pooling.reader import CLASSIFIER_SUFFIX, read_pooling
 from smidgen.errors import CheckpointError
 from smidgen.files.draft_head import head_kind
+from smidgen.files.encoders import refuse_encoder
 from smidgen.files.model_folder import read_json
 from smidgen.model.families import FAMILIES, MULTIMODAL, TEXT_FAMILIES
 from smidgen.model.families.family import Family
@@ -15,6 +20,8 @@ from smidgen.model.families.unsupported import what_is_missing
 from smidgen.model.spec import ModelSpec
 
 log = logging.getLogger(__name__)
+
+_HEADS = "ForCausalLM|ForConditionalGeneration"
 
 # For these, null says "none", which need not be the family's default. Any other null is as good as no key.
 MEANINGFUL_NULLS = (
@@ -26,9 +33,12 @@ MEANINGFUL_NULLS = (
 )
 
 
-def read_spec(folder: Path) -> ModelSpec:
+def read_spec(folder: Path, served_with: ModelConfig | None = None) -> ModelSpec:
+    """Without the settings that it is served with, the model is taken to generate."""
     source = folder / "config.json"
     config = read_json(source)
+    refuse_encoder(config, source)
+    pooling = read_pooling(folder, served_with) if served_with else None
     model_type = config.get("model_type")
     if "medusa_num_heads" in config or model_type == "mlp_speculator":
         kind = "Medusa heads" if "medusa_num_heads" in config else "an MLP speculator"
@@ -47,7 +57,8 @@ def read_spec(folder: Path) -> ModelSpec:
         raise CheckpointError(f"{source}: model_type is {found}{named}; supported: {', '.join(FAMILIES)}")
     stated = config.get("architectures") or []
     for name in stated if isinstance(stated, list) else [stated]:
-        families = [family for family in FAMILIES.values() if _is_among(str(name), family.architecture)]
+        base = str(name).replace(CLASSIFIER_SUFFIX, "Model") if pooling else str(name)
+        families = [family for family in FAMILIES.values() if _is_among(base, family.architecture)]
         if not families:
             raise CheckpointError(
                 f"{source}: architectures has {name}, which is not supported. Of model_type {model_type}, only "
@@ -69,7 +80,7 @@ def read_spec(folder: Path) -> ModelSpec:
             source,
             model_type,
         )
-    return spec
+    return replace(spec, pooling=pooling, mtp=None) if pooling else spec
 
 
 def _refuse_unsupported(config: dict[str, Any], source: Path) -> None:
@@ -96,7 +107,7 @@ def _family(model_type: str, keys: dict[str, Any], source: Path) -> type[Family]
 
 def _is_among(name: str, architectures: Iterable[str]) -> bool:
     """Some writers name the model without its head. Its tensors then show whether it has one."""
-    return any(name.lower() in (each.lower(), each.lower().replace("forcausallm", "model")) for each in architectures)
+    return any(name.lower() in (each.lower(), re.sub(_HEADS, "Model", each).lower()) for each in architectures)
 
 
 def _text_keys(config: dict[str, Any], source: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from smidgen.model.heads.head import LoadedHead
 from smidgen.model.layer import Layer
 from smidgen.model.layers.layer_embedding import LayerEmbedder
 from smidgen.model.lora import LoraBatch, LoraLayer
+from smidgen.model.pooling_head import PoolingHead
 from smidgen.model.residual import Residual
 from smidgen.model.sharding import Shard
 from smidgen.model.site_loader import Vocabulary
@@ -37,6 +38,7 @@ class Decoder:
     layers: list[Layer]
     final_norm: Norm
     draft_head: LoadedHead | None = None
+    pooling_head: PoolingHead | None = None
 
     @property
     def mixers(self) -> list[tuple[Mixer, int]]:
@@ -65,7 +67,8 @@ class Decoder:
         idle = sum(part.nbytes - part.step_bytes for part in (self.layer_embedder, *self.layers) if part)
         tables = (None if self.vocabulary.is_shared else self.vocabulary.embedding, self.position_embedding)
         for_drafts = (self.vocabulary.for_drafts, self.draft_head.head if self.draft_head else None)
-        return self.step_bytes + idle + sum(part.nbytes for part in (*tables, *for_drafts) if part is not None)
+        others = (*tables, *for_drafts, self.pooling_head)
+        return self.step_bytes + idle + sum(part.nbytes for part in others if part is not None)
 
     def forward(self, batch: ForwardBatch) -> Hidden:
         x = self._inputs(batch)

@@ -13,6 +13,7 @@ from smidgen.model.heads.loading import with_head
 from smidgen.model.layer import Layer
 from smidgen.model.layers.layer_embedding import LayerEmbedder
 from smidgen.model.lossy import cache_scales_of, log_cache_scales, log_fp8_activations
+from smidgen.model.pooling_head import PoolingHead
 from smidgen.model.sharding import Shard
 from smidgen.model.site_loader import SiteLoader
 from smidgen.model.spec import ModelSpec
@@ -76,6 +77,7 @@ class DecoderLoader:
             vocabulary=vocabulary or self._sites.vocabulary(outer.vocabulary),
             vocabulary_site=outer.vocabulary,
             final_norm=self._sites.norm(outer.final_norm),
+            pooling_head=PoolingHead(self._spec, self._checkpoint) if self._spec.pooling else None,
         )
         if head:
             decoder = with_head(decoder, head, self._sites, rounding)

@@ -176,7 +176,7 @@ class SiteLoader:
         lora = None
         if target.has_adapters:
             lora = LoraLayer(self.ops, [LoraTarget(site.embedding, hidden, tokens)], is_embedding=True)
-        module = Module(head, lora_target=LoraTarget(site.head, tokens, hidden))
+        module = Module(head, lora_target=LoraTarget(site.head, tokens, hidden) if site.is_head_used else None)
         projection = Projection(self.ops, [module], after_norm=True)
         return Vocabulary(
             embedding, lora, projection, is_shared=is_copy and not target.int8_head, for_drafts=for_drafts

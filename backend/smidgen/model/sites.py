@@ -40,7 +40,7 @@ class Placement:
     holds: Callable[[str], bool]  # whether the checkpoint has a module or a tensor, where writers name it differently
 
     def name(self, module: str) -> str:
-        return f"{self.prefix}.{module}"
+        return f"{self.prefix}.{module}" if self.prefix else module
 
     def first_held(self, spellings: tuple[str, ...]) -> str:
         """The whole name of a module or a tensor. If the checkpoint has none, the first, which an error will name."""
@@ -270,6 +270,7 @@ class VocabularySite:
     vocab_size: int
     hidden_size: int
     tokens: range
+    is_head_used: bool = True  # in a model that pools, the embedding only stands in for one
 
     @property
     def own_shape(self) -> tuple[int, int]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from smidgen.checkpoint import Checkpoint
 from smidgen.contracts.config import check_degree
+from smidgen.contracts.pooling.spec import Pooling
+from smidgen.errors import CheckpointError
 from smidgen.model.forward import CacheNeed, KVNeed, StateNeed
 from smidgen.model.heads.mtp import MtpSpec
 from smidgen.model.layer import LayerSpec
@@ -29,6 +31,14 @@ class Names:
     position_embedding: str | None = None  # learned positions
     layers: str = "layers"
     final_norm: str = "norm"
+
+    def under_root(self, module: str) -> str:
+        return f"{self.root}.{module}" if self.root else module
+
+    def without_head(self) -> "Names":
+        """As transformers saves the base model alone, with no prefix."""
+        prefix, _, root = self.root.partition(".")
+        return replace(self, root=root, unused=tuple(each.removeprefix(f"{prefix}.") for each in self.unused))
 
 
 class OuterTensors(NamedTuple):
@@ -58,6 +68,7 @@ class ModelSpec:
     logit_cap: float | None = None
     overflows_float16: bool = False
     mtp: MtpSpec | None = None  # the head that its checkpoint may come with
+    pooling: Pooling | None = None  # unless it generates
 
     @cached_property
     def mixers(self) -> list[MixerSpec]:
@@ -122,9 +133,15 @@ class ModelSpec:
 
     def names_in(self, checkpoint: Checkpoint) -> Names:
         """If it has none of the namings, the first, which an error will then name."""
-        held = [names for names in self.names if checkpoint.holds(f"{names.root}.{names.final_norm}")]
+        namings = (*self.names, *(names.without_head() for names in self.names))
+        held = [names for names in namings if checkpoint.holds(names.under_root(names.final_norm))]
+        if held and held[0] not in self.names and not self.pooling:
+            raise CheckpointError(
+                f"{checkpoint.tensors.folder}: its tensors are those of a model without a head, as an embedding "
+                "model's are. If it is one, set task: embed"
+            )
         for names in held[1:]:  # they differ in what they call the layers
-            if any(name.startswith(f"{names.root}.{names.layers}.") for name in checkpoint.tensors.names):
+            if any(name.startswith(names.under_root(f"{names.layers}.")) for name in checkpoint.tensors.names):
                 return names
         return held[0] if held else self.names[0]
 
@@ -145,11 +162,11 @@ class ModelSpec:
 
     def outer_tensors(self, checkpoint: Checkpoint, shard: Shard) -> OuterTensors:
         names = self.names_in(checkpoint)
-        embedding = f"{names.root}.{names.embedding}"
+        embedding = names.under_root(names.embedding)
         has_only_head = self.is_tied and checkpoint.holds(names.head) and not checkpoint.holds(embedding)
         positions = None
         if names.position_embedding:
-            positions = TableSite(f"{names.root}.{names.position_embedding}", self.positions, self.hidden_size)
+            positions = TableSite(names.under_root(names.position_embedding), self.positions, self.hidden_size)
         embedder = None
         if width := self.layer_embedding_width:
             root = self._root(checkpoint, shard)
@@ -158,13 +175,14 @@ class ModelSpec:
             embedding=embedding,
             head=names.head,
             stored_embedding=names.head if has_only_head else embedding,
-            has_stored_head=not self.is_tied or checkpoint.holds(names.head),
-            is_tied=self.is_tied,
+            has_stored_head=not self.pooling and (not self.is_tied or checkpoint.holds(names.head)),
+            is_tied=self.is_tied or bool(self.pooling),
+            is_head_used=not self.pooling,
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
             tokens=shard.part_of(self.vocab_size),
         )
-        final_norm = NormSite((f"{names.root}.{names.final_norm}",), self.hidden_size, self.norm)
+        final_norm = NormSite((names.under_root(names.final_norm),), self.hidden_size, self.norm)
         return OuterTensors(positions, embedder, vocabulary, final_norm)
 
     def kv_heads_by_prefix(self, checkpoint: Checkpoint) -> dict[str, int]:

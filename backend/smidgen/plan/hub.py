@@ -16,6 +16,7 @@ from smidgen.engine.adapters.sources import PICKLE, SAFETENSORS, SETTINGS, find_
 from smidgen.engine.download import explain, model_folder
 from smidgen.engine.hub_listing import RETRIED_STATUSES, list_files
 from smidgen.errors import CheckpointError, SmidgenError
+from smidgen.files.encoders import refuse_encoder_on_hub
 from smidgen.files.model_folder import (
     SETTINGS_FILES,
     WEIGHT_INDEX_SUFFIX,
@@ -24,6 +25,7 @@ from smidgen.files.model_folder import (
     weight_entries,
     weight_files,
 )
+from smidgen.files.modules import MODULES, module_files
 
 _LENGTH_BYTES = 8
 _USUAL_HEADER_BYTES = 2**16
@@ -87,11 +89,13 @@ def _about_the_model(error: SmidgenError, folder: str, config: ModelConfig) -> S
 
 def _fill(folder: Path, repo: str, revision: str | None) -> None:
     cache = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
+    refuse_encoder_on_hub(cache, repo)
     commit = cache.name
     paths, source = list_files(repo, cache)
     names = {path for path in paths if "/" not in path}
 
     def link(name: str) -> None:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).symlink_to(Path(hf_hub_download(repo, name, revision=commit)).absolute())
 
     def add_weights(name: str) -> None:
@@ -102,6 +106,10 @@ def _fill(folder: Path, repo: str, revision: str | None) -> None:
 
     for name in ("config.json", *names.intersection(SETTINGS_FILES)):
         link(name)
+    if MODULES in names:
+        link(MODULES)
+        for name in (*module_files(folder, paths, with_weights=False), *names & {"tokenizer_config.json"}):
+            link(name)
     files = weight_entries(names, folder, source)
     if files[0].endswith(WEIGHT_INDEX_SUFFIX):
         link(files[0])

@@ -30,7 +30,7 @@ _HIGHEST_FRACTION = {"cuda": 0.95, "cpu": 0.8}
 
 def open_model(folder: Path, config: ModelConfig) -> tuple[ModelSpec, Checkpoint]:
     """The steps that a worker takes before it reads a weight, so its errors are theirs."""
-    spec = read_spec(folder)
+    spec = read_spec(folder, config)
     wanted_context(config, spec)
     spec.check_ranks(config.tensor_parallel)
     step_limits_for(config, spec, None)
@@ -84,6 +84,7 @@ class Planner:
             formats[_described(weight.metadata)] += count
         return Plan(
             model=self._config.model,
+            task=pooling.task if (pooling := self._model.spec.pooling) else "generate",
             quantization=self._model.quantization,
             formats=[name for name, _ in formats.most_common()],
             dtype=str(sizing.ops.target.dtype).removeprefix("torch."),

@@ -34,6 +34,7 @@ class RankPlan:
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     model: str
+    task: str
     quantization: str  # as in Engine.info
     formats: list[str]  # how the layers' weights are coded, the commonest first
     dtype: str

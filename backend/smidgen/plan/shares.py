@@ -10,6 +10,7 @@ from smidgen.errors import ConfigError, EngineError, SmidgenError
 class Need:
     least: float  # with less, it surely fails
     likely: float  # with this it should run, with a short context
+    most: float = 1  # it has no use for more
 
 
 @dataclass
@@ -21,8 +22,8 @@ class Division:
 def divide(needs: Mapping[str, Need | None], stated: Mapping[str, float], default: float, memory: str) -> Division:
     """`stated` are the models that have a memory_fraction. The others get the `default` part of what those leave.
 
-    Each gets what it needs and an equal part of the rest. One whose need is unknown gets an equal part of the whole.
-    Where not all fit, the first ones do.
+    Each gets what it needs and an equal part of the rest, as far as it has a use for that. One whose need is unknown
+    gets an equal part of the whole. Where not all fit, the first ones do.
     """
     division = Division()
     left = 1 - sum(stated.values())
@@ -50,7 +51,12 @@ def divide(needs: Mapping[str, Need | None], stated: Mapping[str, float], defaul
         given[name] = min(need.likely, left)
         left -= given[name]
         left_at_best -= need.least
-    for name in planned:
-        given[name] += left / len(planned)
+    room = {name: max(need.most - given[name], 0) for name, need in needs.items() if need and name in planned}
+    for served, name in enumerate(sorted(planned, key=room.__getitem__)):
+        extra = left / (len(planned) - served)
+        if served + 1 < len(planned):
+            extra = min(extra, room[name])
+        given[name] += extra
+        left -= extra
     division.shares = {name: fraction / default for name, fraction in given.items()}
     return division

@@ -38,6 +38,8 @@ from smidgen.runner.limits import (
     piecewise_tokens_for,
     state_slots_for,
     step_limits_for,
+    useful_blocks,
+    useful_slots,
     wanted_context,
 )
 from smidgen.runner.loading import draft_target, target_for
@@ -60,6 +62,7 @@ CPU_PROCESS_BYTES = 450 * MIB  # Python, torch and numba
 _SURE_SHARE = 0.98  # of the weights' bytes. Headers hide a few things, such as which modules can be fused
 _USEFUL_CONTEXT = 2048
 _SHARING_MARGIN = 1.05
+_POOLING_MARGIN = 1.15  # it does not take what it does not need, and a share that is too small would cut its context
 
 
 def slack_bytes(weights: int) -> int:
@@ -84,6 +87,7 @@ class Sizing:
         head = self._head = _head_metadata(model, config, draft)
         config = config.replace(speculate=most_drafts(config, head.head_spec if head else None))
         self.config = config
+        self._spec = spec
         self.machine = machine
         self.memory = machine.memory
         self.context = wanted_context(config, spec)
@@ -151,7 +155,13 @@ class Sizing:
         fitting = self.fitting_blocks(fraction, at_best)
         try:
             size = cache_size(
-                self.config, self.layout, fitting=fitting, limits=self.limits, max_context=self.context, room=room
+                self.config,
+                self._spec,
+                self.layout,
+                fitting=fitting,
+                limits=self.limits,
+                max_context=self.context,
+                room=room,
             )
         except SmidgenError as error:
             return error
@@ -167,7 +177,11 @@ class Sizing:
         least = max(rank.least + self._least_bytes(rank, PAGE_SIZE) for rank in self._ranks)
         likely = max(rank.counted + self._least_bytes(rank, _USEFUL_CONTEXT) for rank in self._ranks)
         per_byte = self._sharers / self.memory
-        return Need(least * per_byte, _SHARING_MARGIN * likely * per_byte)
+        need = Need(least * per_byte, _SHARING_MARGIN * likely * per_byte)
+        if not self._spec.pooling:
+            return need
+        most = max(rank.counted + self._most_bytes(rank) for rank in self._ranks)
+        return replace(need, most=_POOLING_MARGIN * most * per_byte)
 
     def _add_host_cache(self) -> None:
         of_all = CacheCosts(sum(rank.costs.block for rank in self._ranks), sum(rank.costs.slot for rank in self._ranks))
@@ -186,6 +200,11 @@ class Sizing:
 
     def _least_bytes(self, rank: _Rank, default_context: int) -> int:
         return self._least_blocks(default_context) * rank.costs.block + rank.costs.of_slots(1)
+
+    def _most_bytes(self, rank: _Rank) -> int:
+        useful = useful_blocks(self._spec, self.layout, self.limits, self.context)
+        blocks = self._least_blocks(self.context) if self.config.kv_cache_tokens else useful
+        return blocks * rank.costs.block + rank.costs.of_slots(useful_slots(self.limits))
 
     def _least_blocks(self, default_context: int) -> int:
         if self.config.kv_cache_tokens:
@@ -254,6 +273,7 @@ class Sizing:
             graph_tokens = max(piecewise_tokens, sampled)
             # Each of the smaller decode graphs keeps its result.
             rows = sum(decode_graph_sizes(limits.requests)[:-1]) + sum(verifying_sizes(decode_graph_sizes(verified), 0))
+            rows = 0 if spec.pooling else rows
             graph_results = (1 + config.uses_adapters) * rows * spec.hidden_size * served.target.dtype.itemsize
             draft = drafts[0].spec if drafts and not self._head else None
             sizes = piecewise_graph_sizes(piecewise_tokens)
@@ -262,7 +282,8 @@ class Sizing:
         if self._head:
             step += head_bytes(served, self._head.head_spec, requests=limits.requests, verified=verified)
         slack = slack_bytes(rank.plan.weights)
-        state = rank.plan.state + empty_counts(limits.requests, spec.vocab_size, NO_MEMORY).nbytes
+        counts = empty_counts(limits.requests, 0 if spec.pooling else spec.vocab_size, NO_MEMORY)
+        state = rank.plan.state + counts.nbytes
         certain = rank.plan.adapter_slots + state + UNMEASURED_GPU_BYTES
         return replace(
             rank,

@@ -41,6 +41,7 @@ def as_lines(outcome: Outcome) -> list[str]:
         return [f"error: {outcome.error}"]
     by_kernel = itertools.groupby(sorted(plan.kernels, key=plan.kernels.__getitem__), plan.kernels.__getitem__)
     return [
+        *([f"task     {plan.task}"] if plan.task != "generate" else []),
         f"format   {'unquantized' if plan.quantization == 'none' else plan.quantization}: {'; '.join(plan.formats)}",
         f"device   {plan.device}, {gib(plan.device_bytes)}, memory_fraction {plan.memory_fraction:.2g}",
         *_placement(plan, outcome.gpus),

@@ -87,6 +87,8 @@ class RankWeights:
             ops.selector.choose(LORA, LoraShape((), 0))
         for site, count in model.sites(shard):
             self.nbytes += count * self._site_bytes(site, count)
+        if pooling := self.spec.pooling:
+            self.nbytes += pooling.weight_count(self.spec.hidden_size) * torch.float32.itemsize
 
     def share_tables(self, served: "RankWeights") -> None:
         """A draft head takes the served model's rope tables and scratch memory, where they are alike."""
@@ -163,7 +165,8 @@ class RankWeights:
         if self.target.int8_head and is_dense:
             head = replace(head, quantize=round_to_int8)
         sized = self._size((head,), widths=[len(site.tokens)], inputs=range(site.hidden_size), after_norm=True)
-        self.lora_shapes.update([sized.lora, LoraShape((site.hidden_size,), len(site.tokens), is_embedding=True)])
+        self.lora_shapes[sized.lora] += site.is_head_used
+        self.lora_shapes[LoraShape((site.hidden_size,), len(site.tokens), is_embedding=True)] += 1
         if head is embedding:
             return sized.nbytes
         return sized.nbytes + torch.empty(site.own_shape, dtype=embedding.dtype, device=NO_MEMORY).nbytes

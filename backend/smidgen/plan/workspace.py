@@ -29,7 +29,7 @@ def step_bytes(models: list[RankWeights], *, tokens: int, sampled: int, graph_to
     """The served model comes first. Each has a pool for its graphs, which the largest, of `graph_tokens`, fills."""
     launched = max(_forward_bytes(weights, tokens) for weights in models)
     pools = sum(_forward_bytes(weights, graph_tokens) for weights in models) if graph_tokens else 0
-    logits = _logit_bytes(models[0], max(sampled, min(SCORED_AT_ONCE, tokens)))
+    logits = 0 if models[0].spec.pooling else _logit_bytes(models[0], max(sampled, min(SCORED_AT_ONCE, tokens)))
     return int(_MARGIN * (launched + pools + logits))
 
 

@@ -15,6 +15,9 @@ UNMEASURED_GPU_BYTES = 2**29  # kept free for the smaller decode graphs, and ker
 _LARGE_GPU_BYTES = 60 * 2**30
 USUAL_LENGTH = 2048  # of a request, for dividing memory between its state and its pages
 _FEWEST_SNAPSHOTS = 16
+_POOLING_CONTEXT = 16384  # by default; the KV cache of a model that pools is as large as its longest text
+_POOLING_STEPS = 3  # whose texts hold pages at once: the one that runs, the one that is planned, and the rest of a text
+_POOLING_STATES = 32
 
 
 class StepLimits(NamedTuple):
@@ -66,6 +69,8 @@ def step_limits_for(config: ModelConfig, spec: ModelSpec, gpu_bytes: int | None)
         default = StepLimits(requests, 8192)
     else:
         default = StepLimits(256, 2048)
+    if spec.pooling and spec.has_state:
+        default = default._replace(requests=_POOLING_STATES)
     if config.max_step_tokens and config.max_step_tokens < (config.max_batch_size or 0):
         raise ConfigError(
             f"max_batch_size ({config.max_batch_size}) must be at most max_step_tokens ({config.max_step_tokens}): "
@@ -92,7 +97,10 @@ def piecewise_tokens_for(spec: ModelSpec, gpu_bytes: int | None, ranks: int, lar
 
 def wanted_context(config: ModelConfig, spec: ModelSpec) -> int:
     """Before memory has had its say."""
-    max_context = config.max_context or spec.max_context
+    usual = spec.max_context
+    if spec.pooling:
+        usual = min(usual, spec.pooling.form.max_tokens or usual, _POOLING_CONTEXT)
+    max_context = config.max_context or usual
     if max_context > spec.max_context:
         raise ConfigError(f"max_context is {max_context}, but the model allows at most {spec.max_context}")
     return max_context
@@ -112,12 +120,31 @@ def state_slots_for(
         if not config.max_context:
             longest = min(longest, spare * 3 // 4)
         for_pages = max(spare * usual // (usual + costs.slot), longest)
-    useful = limits.requests + max(limits.requests, _FEWEST_SNAPSHOTS)
-    return max(1, min(useful, (spare - for_pages) // costs.slot - 1))
+    return max(1, min(useful_slots(limits), (spare - for_pages) // costs.slot - 1))
+
+
+def useful_slots(limits: StepLimits) -> int:
+    return limits.requests + max(limits.requests, _FEWEST_SNAPSHOTS)
+
+
+def useful_blocks(spec: ModelSpec, layout: CacheLayout, limits: StepLimits, max_context: int) -> int:
+    """The most that the KV cache takes by default. A model that pools keeps a text only while it computes it."""
+    for_all_rows = limits.requests * layout.blocks_for_tokens(max_context)
+    if not spec.pooling:
+        return for_all_rows
+    longest = layout.blocks_for_request(max_context, limits.tokens)
+    return max(longest, min(layout.blocks_for_tokens(_POOLING_STEPS * limits.tokens), for_all_rows))
 
 
 def cache_size(
-    config: ModelConfig, layout: CacheLayout, *, fitting: int, limits: StepLimits, max_context: int, room: str
+    config: ModelConfig,
+    spec: ModelSpec,
+    layout: CacheLayout,
+    *,
+    fitting: int,
+    limits: StepLimits,
+    max_context: int,
+    room: str,
 ) -> CacheSize:
     """How many of the `fitting` blocks the KV cache takes. `room` says where that number came from."""
     if config.kv_cache_tokens:
@@ -128,7 +155,7 @@ def cache_size(
     elif not layout.tokens_in(fitting):
         raise EngineError(f"out of memory: {room}")
     else:
-        blocks = min(fitting, limits.requests * layout.blocks_for_tokens(max_context))
+        blocks = min(fitting, useful_blocks(spec, layout, limits, max_context))
     longest = layout.longest_request(blocks, limits.tokens, at_most=max_context)
     if config.max_context and longest < max_context:
         raise ConfigError(f"max_context is {max_context}, but {room}")

@@ -108,7 +108,10 @@ def size_cache(
         f"KV cache{' of one rank' * (group.size > 1)}, which holds {tokens} tokens"
     )
     advice = "" if tokens else ". Raise memory_fraction, or lower max_batch_size and max_step_tokens"
-    size = cache_size(config, runner.layout, fitting=fitting, limits=limits, max_context=wanted, room=room + advice)
+    spec = runner.decoder.spec
+    size = cache_size(
+        config, spec, runner.layout, fitting=fitting, limits=limits, max_context=wanted, room=room + advice
+    )
     if size.max_context < wanted:
         cause = f"kv_cache_tokens is {config.kv_cache_tokens}" if config.kv_cache_tokens else room
         log.warning("The context is cut from %d to %d tokens: %s.", wanted, size.max_context, cause)

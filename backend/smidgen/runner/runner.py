@@ -15,6 +15,7 @@ from smidgen.runner.graphs.decode import DecodeSizes, verifying_sizes
 from smidgen.runner.host_cache.copies import HostCache
 from smidgen.runner.kv_cache import draft_layout
 from smidgen.runner.paged_model import PagedModel
+from smidgen.runner.pooler import Pooler
 from smidgen.runner.rows import Rows
 from smidgen.runner.sampling.filters import AwaitMasks
 from smidgen.runner.sampling.results import Logprobs, PendingResult, Sampled
@@ -52,7 +53,8 @@ class Runner:
         self.draft_head = decoder.draft_head.spec if decoder.draft_head else None
         self.device = decoder.ops.target.device
         self.group = decoder.group
-        self._sampler = Sampler(decoder.ops, max_batch_size, spec.vocab_size)
+        self._sampler = Sampler(decoder.ops, max_batch_size, 0 if spec.pooling else spec.vocab_size)
+        self._pooler = Pooler(decoder, max_batch_size) if spec.pooling else None
         self._rows = Rows(
             self._sampler.outcomes,
             layout,
@@ -142,6 +144,8 @@ class Runner:
 
     def sample(self, step: Step, masks: AwaitMasks | None = None) -> PendingResult:
         """Follows `forward` of the same step."""
+        if self._pooler:
+            return self._pooler.pool(step, self._batch, self.hidden.last)
         scores = self._score(step) if step.scored else None
         sampled = self._draw(step, masks) if step.sampled else None
         pending = PendingResult(step, sampled, scores)

@@ -44,7 +44,7 @@ def start_runner(
 ) -> tuple[Runner, Ready]:
     report(Progress("opening the checkpoint", 0, 1))
     config = load.config
-    spec = read_spec(load.folder)
+    spec = read_spec(load.folder, config)
     context = wanted_context(config, spec)
     group = group or Group(choose_device(config))
     spec.check_ranks(group.size)
@@ -75,7 +75,8 @@ def start_runner(
         runner.host_cache.attach(pages, runner.model.state_plan.stacks)
     if runner.most_drafts:
         runner.costs = time_steps(runner, runner.most_drafts, size.max_context, report)
-    if config.prefill_delay_ms or (runner.device.type == "cuda" and not config.max_step_tokens):
+    limits_delay = config.prefill_delay_ms or (runner.device.type == "cuda" and not config.max_step_tokens)
+    if limits_delay and not spec.pooling:  # which has no streams to delay
         runner.prefill_costs = time_prefills(runner, size.max_context, report)
     return runner, _ready(runner, loaded, quantization, size)
 
@@ -127,6 +128,8 @@ def _allocate_cache(runner: Runner, load: Load, limits: StepLimits, report: Repo
         report(Progress("recording CUDA graphs", 0, 1))
     most_decoded = max(size.most_running(runner.max_batch_size), runner.most_verified)
     decode_sizes = [*decode_graph_sizes(most_decoded), 1 + runner.most_drafts]
+    if runner.decoder.spec.pooling:
+        decode_sizes = []
     runner.allocate_cache(size.blocks, size.state_slots, decode_sizes, piecewise_sizes)
     return size
 
@@ -150,6 +153,7 @@ def _ready(runner: Runner, loaded: list[Loaded], quantization: str, size: CacheS
         window_shares={window: nbytes / kv_bytes for window, nbytes in by_window.items()},
         weight_bytes=sum(each.decoder.nbytes for each in loaded),
         step_weight_bytes=served.step_bytes,
+        pooled_width=served.pooling_head.width if served.pooling_head else 0,
         kernels=served.ops.kernels,
         fallbacks=[cause for selector in selectors for cause in selector.fallbacks],
         compile_seconds=compiled_ahead + sum(selector.compile_seconds for selector in selectors),

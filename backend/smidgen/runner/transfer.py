@@ -40,7 +40,10 @@ class Download:
             self._arrived = torch.cuda.Event()
             self._arrived.record()
 
-    def wait(self) -> list[list[list[Any]]]:
+    def tensors(self) -> list[list[torch.Tensor]]:
         if self._arrived:
             self._arrived.synchronize()
-        return [[tensor.tolist() for tensor in group] for group in self._groups]
+        return self._groups
+
+    def wait(self) -> list[list[list[Any]]]:
+        return [[tensor.tolist() for tensor in group] for group in self.tensors()]

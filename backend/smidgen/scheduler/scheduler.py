@@ -294,6 +294,7 @@ class Scheduler:
                 is_long=sequence.is_long,
                 adapter_slot=sequence.adapter_slot,
                 state_slot=sequence.state_slot,
+                pooled_from=request.pooled_from,
             )
         )
 
@@ -344,6 +345,10 @@ class Scheduler:
             outputs.queue_seconds[request.request_id] = sequence.queue_seconds
             if sequence.cached_tokens:
                 outputs.cached_tokens[request.request_id] = sequence.cached_tokens
+            if result.pooled:
+                outputs.pooled[request.request_id] = result.pooled[place]
+                self._finish(sequence)
+                return
         sequence.tokens.append(token)
         sequence.pending -= 1
         if place in result.logprobs:

@@ -11,10 +11,11 @@ from typing import Any, Protocol, TypeVar
 from smidgen.contracts.config import ModelConfig
 from smidgen.contracts.request import Delta, Request
 from smidgen.engine import Engine
+from smidgen.engine.pooling.calls import pool_all
 from smidgen.errors import ConfigError, EngineError
 from smidgen.server import sdk
 from smidgen.server.answer_size import LogprobBudget
-from smidgen.server.tensors import stock, values
+from smidgen.server.tensors import pooling, stock, values
 
 Headers = dict[str, str]
 T = TypeVar("T")
@@ -126,14 +127,20 @@ class Predictor(sdk.Model):
         return self.ready and self.engine.ready
 
     def get_input_types(self) -> list[dict[str, Any]]:
-        return values.describe(values.INPUTS)
+        pools = self.engine.pooling
+        return values.describe(pooling.inputs_of(pools.task) if pools else values.INPUTS)
 
     def get_output_types(self) -> list[dict[str, Any]]:
-        return values.describe(values.OUTPUTS)
+        pools = self.engine.pooling
+        return pooling.describe_outputs(pools.task) if pools else values.describe(values.OUTPUTS)
 
     async def __call__(self, body: Any, headers: Headers | None = None, verb: Any = None) -> tuple[Any, Headers]:
         with stock.kserve_errors(self.name):
-            call = stock.read_call(body)
+            self.engine.check_ready()
+            call = stock.read_call(body, self.engine)
+            if isinstance(call, pooling.PoolingCall):
+                results = await pool_all(call.requests, lambda each: self.answer(each, headers or {}, stream=False))
+                return stock.response(body, call.outputs(results)), {}
             [delta] = [delta async for delta in self.answer(call.request, headers or {}, stream=False)]
             return stock.response(body, await call.outputs(delta, self.token_text)), {}
 

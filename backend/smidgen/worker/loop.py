@@ -37,11 +37,12 @@ class Loop:
         if self.runner.prefill_costs:
             delay_limit = DelayLimit(self.runner.prefill_costs, load.config.prefill_delay_ms)
             log.info("%s.", delay_limit.describe())
+        pooling = self.runner.decoder.spec.pooling
         self._cache = CacheManager(
             self.runner.layout,
             self.runner.blocks,
             state_slots=self.runner.state_slots,
-            prefix_cache=load.config.prefix_cache,
+            prefix_cache=load.config.prefix_cache and not (pooling and pooling.needs_every_token),
             host=self.runner.host_cache.size if self.runner.host_cache else None,
         )
         self.scheduler = Scheduler(
@@ -109,5 +110,5 @@ class Loop:
             self._pending = None
             if self.grammars:
                 self.grammars.advance(outputs)
-            if outputs.request_ids or outputs.failed:
+            if outputs.request_ids or outputs.pooled or outputs.failed:
                 deliver(outputs)

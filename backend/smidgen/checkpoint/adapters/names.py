@@ -28,10 +28,20 @@ def keys_for_text(keys: Collection[str], embedding: str, idle: Collection[str]) 
 def trained_names(modules: Collection[str], keys: Collection[str], embedding: str) -> dict[str, str]:
     """Each module's name in the model that the adapter was trained on, which its keys and patterns use."""
     names = _multimodal_names(modules, keys) if _is_multimodal(embedding) else {name: name for name in modules}
+    names = _with_root_of(names, keys, embedding)
     for uploaded, in_memory in _RENAMED:
         names = {name: trained.replace(uploaded, in_memory, 1) for name, trained in names.items()}
         if any(uploaded in key for key in keys):
             names = {name: trained.replace(in_memory, uploaded, 1) for name, trained in names.items()}
+    return names
+
+
+def _with_root_of(names: dict[str, str], keys: Collection[str], embedding: str) -> dict[str, str]:
+    """An embedding model is saved and trained with or without a head, and only with one its names begin `model.`."""
+    if "." not in embedding and any(key.startswith(f"{PREFIX}model.") for key in keys):
+        return {name: f"model.{trained}" for name, trained in names.items()}
+    if any(key.startswith(f"{PREFIX}layers.") for key in keys):
+        return {name: trained.removeprefix("model.") for name, trained in names.items()}
     return names
 
 

@@ -3,14 +3,14 @@
 from typing import Literal
 
 from smidgen.compat.effect import Effect, api_keys
-from smidgen.compat.vllm import rules, speculation
+from smidgen.compat.vllm import pooling, rules, speculation
+from smidgen.compat.vllm.pooling import EDIT_CONFIG
 from smidgen.compat.vllm.rules import Rule, refused, same_as, sets, sets_size, unless_given, unneeded
 from smidgen.compat.vllm.values import Arguments, words
 
 Arity = Literal["switch", "one", "many"]
 
 _OWN_CODE = "a subclass of Predictor can change requests and answers"
-_EDIT_CONFIG = "download the model to a folder (hf download MODEL --local-dir DIR)"
 _HUB_FILES = "config.json, the tokenizer and the safetensors files are read, in the layout of transformers"
 
 # A row has names of one meaning. On a command line, NAME? is a switch, and NAME* takes several values.
@@ -32,14 +32,14 @@ _ENGINE: dict[str, Rule] = {
         _HUB_FILES,
     ),
     "model_impl": refused("only Smidgen's own families run", "auto vllm transformers", "Smidgen's own families run"),
-    "hf_overrides": refused(f"{_EDIT_CONFIG}, put these keys into its config.json, and serve that folder"),
-    "rope_scaling rope_theta": refused(f"{_EDIT_CONFIG}, set this key in its config.json, and serve that folder"),
+    "hf_overrides": pooling.hf_overrides,
+    "rope_scaling rope_theta": refused(f"{EDIT_CONFIG}, set this key in its config.json, and serve that folder"),
     "disable_sliding_window?": refused("leave it out, and set --max-model-len to the window for the same answers"),
     "quantization_config quantization_param_path": refused("quantize the model first, with `smidgen quantize`"),
     "trust_remote_code? code_revision": unneeded("a repository's code is never run"),
-    "runner task": refused("only text generation is served", "auto generate text_generation"),
-    "convert": refused("only text generation is served", "auto none"),
-    "pooler_config diffusion_config mm_encoder_only? io_processor_plugin": refused("only text generation is served"),
+    "runner convert task": pooling.task,
+    "pooler_config override_pooler_config": pooling.pooler_config,
+    "diffusion_config mm_encoder_only? io_processor_plugin": refused("only text, embeddings and scores are served"),
     "skip_tokenizer_init?": refused("the tokenizer is always loaded, and a prompt may be token ids"),
     "enable_prompt_embeds?": refused("a prompt is text or token ids"),
     "model_class_overrides logits_processors* scheduler_cls worker_extension_cls": refused(

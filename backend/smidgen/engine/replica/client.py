@@ -85,7 +85,8 @@ class WorkerClient:
         """To the workers that hold its adapter, if it still fits them."""
         with self._model.lock:
             assert self.info
-            is_too_long = len(request.prompt_ids) + max(request.max_tokens, 1) > self.info.max_context
+            answer_tokens = 0 if self.info.pooled_width else max(request.max_tokens, 1)
+            is_too_long = len(request.prompt_ids) + answer_tokens > self.info.max_context
             if workers is not self.serving() or is_too_long:
                 raise NotReady(f"the model has just restarted after a failure: {self._last_loss}")
             self.streams.add(request.request_id, stream)

@@ -10,7 +10,7 @@ from smidgen.engine.text.tokenizer import Tokenizer
 from smidgen.errors import InvalidRequest
 
 _INLINE_CHARACTERS = 1000  # a longer prompt is tokenized on a thread; for a shorter one the hop would cost more
-_CHARACTERS_PER_TOKEN = 16  # more than ordinary text has
+CHARACTERS_PER_TOKEN = 16  # more than ordinary text has
 
 Encode = Callable[[str], list[int]]
 
@@ -79,7 +79,7 @@ def _kept_tokens(sampling: SamplingParams, context: int, most: int | None) -> in
 
 def _encode_long(encode: Encode, text: str, context: int) -> list[int]:
     """Tokenizing takes over 100 bytes a character, so a prompt far beyond the context is refused by its start."""
-    length = max(_CHARACTERS_PER_TOKEN * context, _INLINE_CHARACTERS)
+    length = max(CHARACTERS_PER_TOKEN * context, _INLINE_CHARACTERS)
     ids = encode(text[:length])
     while len(ids) <= 2 * context and length < len(text):
         length *= 2
@@ -91,7 +91,7 @@ def _encode_long(encode: Encode, text: str, context: int) -> list[int]:
 
 def _encode_start(encode: Encode, text: str, count: int) -> list[int]:
     """Likewise, only so much of its start that the cut cannot touch the first `count` tokens."""
-    length = max(_CHARACTERS_PER_TOKEN * count, _INLINE_CHARACTERS)
+    length = max(CHARACTERS_PER_TOKEN * count, _INLINE_CHARACTERS)
     ids = encode(text[:length])
     while len(ids) <= 2 * count + 100 and length < len(text):
         length *= 2
@@ -101,7 +101,7 @@ def _encode_start(encode: Encode, text: str, count: int) -> list[int]:
 
 def _encode_end(encode: Encode, text: str, count: int) -> list[int]:
     """Likewise, only so much of its end that the cut cannot touch the last `count` tokens."""
-    length = max(_CHARACTERS_PER_TOKEN * count, _INLINE_CHARACTERS)
+    length = max(CHARACTERS_PER_TOKEN * count, _INLINE_CHARACTERS)
     ids = encode(text[-length:])
     while len(ids) <= 2 * count + 100 and length < len(text):
         length *= 2

@@ -55,6 +55,7 @@ class Tokenizer:
         self._backend_adds_bos = bool(self.bos) and self._backend.encode("").ids[:1] == self.bos
         stated = _stated_bos(folder)
         self._adds_bos = self._backend_adds_bos if stated is None else stated
+        self._adds_eos = [eos_id] if eos_id is not None and _states_eos(folder) else []
         self._anchor = self._backend.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(self._backend.decode(self._anchor, skip_special_tokens=False))
         self.vocabulary = functools.cache(self._vocabulary)
@@ -69,6 +70,15 @@ class Tokenizer:
             del ids[0]
         # A caller who applied the chat template has already written BOS.
         return self.bos + ids if self._adds_bos and ids[:1] != self.bos else ids
+
+    def encode_whole(self, text: str, second: str | None = None) -> list[int]:
+        """Of a text or a pair that nothing will continue, so with any EOS that the model was trained with."""
+        if second is None:
+            ids = self.encode(text)
+        else:
+            _check_unicode(text + second)
+            ids = self._backend.encode_batch_fast([(text, second)])[0].ids
+        return ids if ids[-1:] == self._adds_eos else ids + self._adds_eos
 
     def encode_with_spans(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[Span]]:
         """The ids as encode() gives them, and the characters that each covers. An added token covers none."""
@@ -119,6 +129,15 @@ class Tokenizer:
         """The vocabulary without the ids that either tokenizer gives to an added token."""
         added = {*self.added_ids.values(), *other.added_ids.values()}
         return {token: at for token, at in self._backend.get_vocab(with_added_tokens=False).items() if at not in added}
+
+    @property
+    def has_template(self) -> bool:
+        return bool(self._loaded.chat_template)
+
+    def use_template(self, template: str) -> None:
+        """Its source, or the name of one of the folder's, in place of all that it had."""
+        self._loaded.chat_template = self._loaded.get_chat_template(template)
+        self.__dict__.pop("_control_tokens", None)
 
     def chat_template(self, has_tools: bool) -> str:
         try:
@@ -200,6 +219,12 @@ def _stated_bos(folder: Path) -> bool | None:
     if not re.search("(llama|gemma)tokenizer", str(settings.get("tokenizer_class")), re.IGNORECASE):
         return None
     return settings.get("add_bos_token", None if (folder / "tokenizer.json").exists() else True)
+
+
+def _states_eos(folder: Path) -> bool:
+    """As with BOS, transformers 5 ignores add_eos_token. An embedding is pooled from that token."""
+    path = folder / "tokenizer_config.json"
+    return path.exists() and read_json(path).get("add_eos_token") is True
 
 
 @contextlib.contextmanager

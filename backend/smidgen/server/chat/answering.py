@@ -25,6 +25,7 @@ _counting = ThreadPoolExecutor(1, "smidgen-counting")  # tokenizing takes over 1
 
 async def prepare(chat: ChatRequest, target: ResolvedModel) -> PreparedChat:
     engine = target.predictor.engine
+    engine.check_task("generate")  # before its template is blamed
     work = functools.partial(preparing.prepare, chat, engine.tokenizer, engine.config, target.adapter)
     return await rendering.on_thread(work, chat.messages)
 

@@ -100,18 +100,19 @@ class Record:
         self._first_token_at = self._last_token_at = 0.0
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = 0
         self._finish_reason: str | None = None
+        self._has_pooled = False
         self._resolved: tuple[str, Totals] | None = None
 
     @property
     def has_answered(self) -> bool:
-        return self._generated_tokens > 0
+        return self._generated_tokens > 0 or self._has_pooled
 
     def asks_for(self, adapter: str | None) -> None:
         self._asked_adapter = adapter or ""
 
     def on_request(self, request: Request) -> None:
         self.asks_for(OTHER_ADAPTERS if request.sampling.merged_adapters else request.sampling.lora_name)
-        self._sampling = request.sampling
+        self._sampling = None if request.pooling else request.sampling
         if self._asked_adapter:
             self._traffic.with_adapter.add(self)
         if self._also_tell:
@@ -120,6 +121,10 @@ class Record:
     def on_delta(self, delta: Delta) -> None:
         self._finish_reason = delta.finish_reason
         if not (count := len(delta.token_ids)):
+            if delta.pooled is not None and not self._has_pooled:
+                self._has_pooled = True
+                self._last_token_at = time.monotonic()
+                self._on_first_tokens(delta, self._resolve()[1], self._last_token_at)
             return
         now = time.monotonic()
         is_first = not self._generated_tokens

@@ -12,11 +12,9 @@ from smidgen.contracts.sampling import SamplingParams
 from smidgen.contracts.validation import unknown_name
 from smidgen.errors import InvalidRequest
 from smidgen.server.answer_size import check_echo
-from smidgen.server.tensors.values import INPUTS, OUTPUTS
+from smidgen.server.tensors.values import INPUTS, OUTPUTS, OutputTensors
 from smidgen.server.transport.settings import json_object, merge_settings, read_count, read_flag, with_adapter
 from smidgen.server.transport.writing import written
-
-OutputTensors = dict[str, list[Any]]  # the tensors of one response
 
 _RETURN_FLAGS = {name: name.removeprefix("return_") for name in INPUTS if name.startswith("return_")}
 _NEED_LOGPROBS = {"cumulative_logprob", "logprobs", "output_logprobs"}

@@ -7,23 +7,25 @@ from typing import Any
 
 import numpy as np
 
+from smidgen.engine import Engine
 from smidgen.errors import InvalidRequest
 from smidgen.server import sdk
 from smidgen.server.status import status_of
 from smidgen.server.tensors.call import InferCall
-from smidgen.server.tensors.values import OUTPUTS, Input, read_inputs
+from smidgen.server.tensors.reading import Call, call_for
+from smidgen.server.tensors.values import OUTPUT_DATATYPES, Input, OutputTensors, shape_of
 
 _NUMPY_TYPES = {"BYTES": object, "FP32": np.float32, "INT64": np.int64, "UINT32": np.uint32}
 
 
-def read_call(body: Any) -> InferCall:
+def read_call(body: Any, engine: Engine) -> Call:
     if not isinstance(body, sdk.InferRequest):
         raise InvalidRequest("only the V2 protocol is served: POST to /v2/models/NAME/infer")
     inputs = [Input(tensor.name, tensor.datatype, tensor.shape, _data(tensor)) for tensor in body.inputs]
     parameters = {key: _parameter(key, value) for key, value in (body.parameters or {}).items()}
-    call = InferCall(read_inputs(inputs), parameters, [output.name for output in body.request_outputs or []])
+    call = call_for(engine, inputs, parameters, [output.name for output in body.request_outputs or []], None)
     call.refuse_stream("smidgen.serve, since kserve.ModelServer cannot stream")
-    if call.best_of > 1:
+    if isinstance(call, InferCall) and call.best_of > 1:
         raise InvalidRequest("n and best_of above 1 are not supported under kserve.ModelServer; use smidgen.serve")
     return call
 
@@ -41,11 +43,11 @@ def _parameter(key: str, value: Any) -> Any:
     return getattr(value, kind)
 
 
-def response(request: Any, outputs: dict[str, list[Any]]) -> Any:
+def response(request: Any, outputs: OutputTensors) -> Any:
     tensors = []
     for name, values in outputs.items():
-        datatype = OUTPUTS[name].datatype
-        tensors.append(sdk.InferOutput(name, [len(values)], datatype, np.array(values, _NUMPY_TYPES[datatype])))
+        datatype = OUTPUT_DATATYPES[name]
+        tensors.append(sdk.InferOutput(name, shape_of(values), datatype, np.array(values, _NUMPY_TYPES[datatype])))
     return sdk.InferResponse(request.id or uuid.uuid4().hex, request.model_name, tensors)
 
 

@@ -3,10 +3,12 @@
 import math
 import reprlib
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from smidgen.contracts.bounded_json import MAX_VALUES
+import numpy as np
+
+from smidgen.contracts.bounded_json import MAX_PARTS, MAX_VALUES
 from smidgen.contracts.validation import unknown_name
 from smidgen.errors import InvalidRequest
 
@@ -40,6 +42,14 @@ OUTPUTS = {
     "output_logprobs": Spec("FP32", -1),
     "prompt_logprobs": Spec("FP32", -1),
 }
+POOLED_OUTPUTS = {
+    "embedding": Spec("FP32", -1),
+    "scores": Spec("FP32", -1),
+    "num_input_tokens": Spec("UINT32", -1),
+}
+OUTPUT_DATATYPES = {name: spec.datatype for name, spec in (OUTPUTS | POOLED_OUTPUTS).items()}
+
+OutputTensors = dict[str, Any]  # those of one response, each as a list, or as an array if the model pools
 
 MAX_ENTRIES = 256  # of a request's inputs, outputs or parameters, and of a shape
 
@@ -61,20 +71,22 @@ def describe(specs: dict[str, Spec]) -> list[dict[str, Any]]:
     ]
 
 
-def read_inputs(tensors: Iterable[Input]) -> dict[str, Any]:
-    """Each input's value: a list for input_ids, and the one element for the others."""
+def read_inputs(tensors: Iterable[Input], specs: Mapping[str, Spec] = INPUTS) -> dict[str, Any]:
+    """Each input's value: a list for one of any length, and the one element for the others."""
     values = {}
     for tensor in tensors:
         if tensor.name in values:
             raise InvalidRequest(f"the input {tensor.name} is given twice")
-        values[tensor.name] = _read(*tensor)
+        values[tensor.name] = _read(tensor, specs)
     return values
 
 
-def _read(name: str, datatype: str, shape: Sequence[int], data: bytes | list[Any]) -> Any:
-    if name not in INPUTS:
-        raise InvalidRequest(unknown_name("input", name, INPUTS))
-    spec = INPUTS[name]
+def _read(tensor: Input, specs: Mapping[str, Spec]) -> Any:
+    name, datatype, shape, data = tensor
+    if name not in specs:
+        raise InvalidRequest(unknown_name("input", name, specs))
+    spec = specs[name]
+    is_texts = spec == Spec("BYTES", -1)
     datatypes = ("INT32", "INT64") if spec.datatype == "INT64" else (spec.datatype,)
     if datatype not in datatypes:
         raise InvalidRequest(f"{name} must have the datatype {' or '.join(datatypes)}, not {reprlib.repr(datatype)}")
@@ -84,15 +96,35 @@ def _read(name: str, datatype: str, shape: Sequence[int], data: bytes | list[Any
         raise InvalidRequest(
             f"{name} must have the shape {wanted}, not {reprlib.repr(list(shape))}; send one request for each prompt"
         )
-    items = _unpack(name, datatype, data) if isinstance(data, bytes) else data
+    if isinstance(data, bytes):
+        items = list(_unpack_strings(name, data)) if is_texts else _unpack(name, datatype, data)
+    else:
+        items = data
     if len(items) != math.prod(shape):
         raise InvalidRequest(f"{name} has the shape {reprlib.repr(list(shape))} but {len(items)} elements")
-    if spec.length != 1:
-        return items
+    if is_texts:
+        return [_as_text(name, item) for item in items]
+    return items if spec.length != 1 else _as_text(name, items[0])
+
+
+def _as_text(name: str, item: Any) -> Any:
     try:
-        return items[0].decode() if isinstance(items[0], bytes) else items[0]
+        return item.decode() if isinstance(item, bytes) else item
     except UnicodeDecodeError as error:
         raise InvalidRequest(f"{name} is not valid UTF-8 at byte {error.start}") from None
+
+
+def _unpack_strings(name: str, raw: bytes) -> Iterator[bytes]:
+    end = 0
+    for _ in range(MAX_PARTS):
+        if end == len(raw):
+            return
+        start = end + _LENGTH.size
+        end = start + int.from_bytes(raw[end:start], "little")
+        if end > len(raw):
+            raise InvalidRequest(f"{name} must hold strings: each a 4-byte little-endian length, then that many bytes")
+        yield raw[start:end]
+    raise InvalidRequest(f"{name} must have fewer than {MAX_PARTS} elements")
 
 
 def _unpack(name: str, datatype: str, raw: bytes) -> list[Any]:
@@ -109,7 +141,13 @@ def _unpack(name: str, datatype: str, raw: bytes) -> list[Any]:
     return list(struct.unpack(f"<{count}{code}", raw))
 
 
-def pack(datatype: str, items: list[Any]) -> bytes:
+def shape_of(items: list[Any] | np.ndarray) -> list[int]:
+    return list(items.shape) if isinstance(items, np.ndarray) else [len(items)]
+
+
+def pack(datatype: str, items: list[Any] | np.ndarray) -> bytes:
+    if isinstance(items, np.ndarray):
+        return items.astype(f"<{_STRUCT_CODES[datatype]}", copy=False).tobytes()
     if datatype == "BYTES":
         return b"".join(part for encoded in map(str.encode, items) for part in (_LENGTH.pack(len(encoded)), encoded))
     return struct.pack(f"<{len(items)}{_STRUCT_CODES[datatype]}", *items)

@@ -39,6 +39,23 @@ SHAPES = {
     "8x7b": Shape(layers=32, hidden=4096, mlp=14336, heads=32, kv_heads=8, vocab_size=32000, experts=8),
 }
 
+
+class EmbedderShape(NamedTuple):
+    layers: int
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+
+
+EMBEDDERS = {
+    "qwen3-embedding-0.6b": EmbedderShape(
+        layers=28, hidden=1024, mlp=3072, heads=16, kv_heads=8, head_size=128, vocab_size=151669
+    ),
+}
+
 FORMAT_NAMES = ("gptq", "awq", "w4a16", "w8a8", "fp8", "fp8-block", "nvfp4", "mxfp4", "nf4", "bnb-int8")
 
 

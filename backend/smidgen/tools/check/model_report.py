@@ -63,6 +63,10 @@ def _try(config: ModelConfig, outcome: Outcome, report: dict[str, Any]) -> None:
         info = dataclasses.asdict(engine.info)
         report["loaded"] = {key: info[key] for key in _LOADED} | {"seconds": round(time.monotonic() - began, 1)}
         report |= {"kernels": info["kernels"], "fallbacks": info["fallbacks"]}
+        if engine.pooling:
+            pooled = engine.embed(PROMPT) if engine.pooling.task == "embed" else engine.classify(PROMPT)
+            report["pooled"] = {"task": engine.pooling.task, "text": PROMPT, "start": pooled[:_TOKENS].tolist()}
+            return
         prompt_ids = engine.tokenizer.encode(PROMPT)[: engine.info.max_context - 1]
         count = min(_TOKENS, engine.info.max_context - len(prompt_ids))
         answer = engine.generate(prompt_ids, max_tokens=count, temperature=0, ignore_eos=True)

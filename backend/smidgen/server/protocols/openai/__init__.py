@@ -8,6 +8,7 @@ from smidgen.server.protocols.openai.adapters import load_adapter, unload_adapte
 from smidgen.server.protocols.openai.chats import chat
 from smidgen.server.protocols.openai.errors import openai_error
 from smidgen.server.protocols.openai.models import describe_model, list_models
+from smidgen.server.protocols.openai.pooling import classify, embeddings, rerank
 from smidgen.server.protocols.openai.responses import create_response
 from smidgen.server.protocols.openai.text_completions import completions
 from smidgen.server.protocols.openai.tokenizing import detokenize, tokenize
@@ -28,6 +29,8 @@ def routes(dataplane: DataPlane) -> list[Route]:
         ("GET", "/models/", list_models(dataplane)),
         ("POST", "/completions", completions(dataplane)),
         ("POST", "/chat/completions", chat(dataplane)),
+        ("POST", "/embeddings", embeddings(dataplane)),
+        ("POST", "/rerank", rerank(dataplane)),
     ]
     served = [
         Route(prefix + path, Endpoint(handler, openai_error), methods=[method])
@@ -39,6 +42,11 @@ def routes(dataplane: DataPlane) -> list[Route]:
     describe = describe_model(dataplane)
     served += [
         Route("/detokenize", Endpoint(detokenize(dataplane), openai_error), methods=["POST"]),
+        Route("/classify", Endpoint(classify(dataplane), openai_error), methods=["POST"]),
+        *(
+            Route(path, Endpoint(rerank(dataplane), openai_error), methods=["POST"])
+            for path in ("/rerank", "/v2/rerank")
+        ),
         # This one is KServe's V1 too, whose callers read `error` as a string.
         Route("/v1/models/{name:path}", Endpoint(describe), methods=["GET"]),
         Route("/openai/v1/models/{name:path}", Endpoint(describe, openai_error), methods=["GET"]),
@@ -50,5 +58,6 @@ def routes(dataplane: DataPlane) -> list[Route]:
 async def _refuse(request: Request, body: bytes) -> Json:
     raise NotFound(  # not a 501, which OpenAI's clients would try again
         f"{request.method} {request.scope['path']:.200} is not served; of OpenAI's API, this server has "
-        "GET models, POST completions, POST chat/completions and POST responses, under /v1 and /openai/v1"
+        "GET models, and POST completions, chat/completions, responses, embeddings and rerank, "
+        "under /v1 and /openai/v1"
     )

@@ -3,20 +3,19 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
 from importlib import metadata
 
 from starlette.requests import Request as HttpRequest
 
 from smidgen.contracts.messages import FinishReason
 from smidgen.contracts.request import Delta, Request
-from smidgen.engine.adapters.registry import AdapterRefused
 from smidgen.server import choices
 from smidgen.server.chat.events import Usage
 from smidgen.server.dataplane import DataPlane, ResolvedModel
 from smidgen.server.own_prompts import OwnPrompts
-from smidgen.server.protocols.openai.errors import ModelNotFound
+from smidgen.server.protocols.openai.models import naming_a_wrong_model
 from smidgen.server.protocols.openai.settings import CommonBody
 from smidgen.server.transport import request_ids
 from smidgen.server.transport.http_endpoint import Events, Json
@@ -62,7 +61,7 @@ class OpenAICall:
         }
 
     async def whole_answers(self) -> list[Delta]:
-        with self._naming_a_wrong_model():
+        with naming_a_wrong_model(self._dataplane, self._target):
             answers = await choices.whole_answers(
                 dataplane=self._dataplane,
                 predictor=self._target.predictor,
@@ -91,7 +90,7 @@ class OpenAICall:
             stream=True,
             on_request=self.prompts.on_request,
         )
-        with self._naming_a_wrong_model():
+        with naming_a_wrong_model(self._dataplane, self._target):
             async with aclosing(deltas):
                 async for index, delta in deltas:
                     if self._only_prompt:
@@ -129,18 +128,6 @@ class OpenAICall:
             "prompt_tokens_details": {"cached_tokens": total.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
         }
-
-    @contextmanager
-    def _naming_a_wrong_model(self) -> Iterator[None]:
-        """Whether adapter_sources has a name is known only once the request runs."""
-        try:
-            yield
-        except AdapterRefused as error:
-            predictor, name = self._target
-            if name is None or name in predictor.engine.adapter_names:
-                raise
-            known = ", ".join(self._dataplane.predictors)
-            raise ModelNotFound(f"there is no model {name!r:.100}; this server has {known}; and {error}") from None
 
 
 def _without_answer(delta: Delta) -> Delta:

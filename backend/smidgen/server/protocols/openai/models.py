@@ -2,12 +2,13 @@
 
 import reprlib
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from starlette.requests import Request
 
+from smidgen.engine.adapters.registry import AdapterRefused
 from smidgen.errors import InvalidRequest, NotReady
 from smidgen.server.dataplane import DataPlane, ResolvedModel
 from smidgen.server.protocols.openai.errors import ModelNotFound
@@ -77,6 +78,19 @@ async def receiving(dataplane: DataPlane, http: Request, model: Any) -> AsyncIte
             yield ResolvedModel(target.predictor, adapter or target.adapter)
     except NotFound as error:
         raise ModelNotFound(str(error)) from None
+
+
+@contextmanager
+def naming_a_wrong_model(dataplane: DataPlane, target: ResolvedModel) -> Iterator[None]:
+    """Whether adapter_sources has a name is known only once the request runs."""
+    try:
+        yield
+    except AdapterRefused as error:
+        predictor, name = target
+        if name is None or name in predictor.engine.adapter_names:
+            raise
+        known = ", ".join(dataplane.predictors)
+        raise ModelNotFound(f"there is no model {name!r:.100}; this server has {known}; and {error}") from None
 
 
 def _card(dataplane: DataPlane, target: ResolvedModel) -> Json:

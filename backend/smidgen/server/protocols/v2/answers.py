@@ -4,15 +4,17 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from smidgen.contracts.request import Delta
-from smidgen.server import choices
+from smidgen.server import choices, pooling
 from smidgen.server.dataplane import DataPlane
 from smidgen.server.predictor import Headers, Predictor
-from smidgen.server.tensors.call import InferCall, OutputTensors
+from smidgen.server.tensors.pooling import PoolingCall
+from smidgen.server.tensors.reading import Call
+from smidgen.server.tensors.values import OutputTensors
 
 
-async def whole_response(
-    dataplane: DataPlane, predictor: Predictor, call: InferCall, headers: Headers
-) -> OutputTensors:
+async def whole_response(dataplane: DataPlane, predictor: Predictor, call: Call, headers: Headers) -> OutputTensors:
+    if isinstance(call, PoolingCall):
+        return call.outputs(await pooling.pooled(dataplane, predictor, call.requests, headers))
     answers = await choices.whole_answers(dataplane, predictor, choices.copies([call.request], call.best_of), headers)
     if call.best_of > call.n:
         answers.sort(key=lambda answer: -sum(answer.logprobs))  # vLLM ranks by the sum, where others take the mean
@@ -20,10 +22,10 @@ async def whole_response(
 
 
 async def responses(
-    dataplane: DataPlane, predictor: Predictor, call: InferCall, headers: Headers
+    dataplane: DataPlane, predictor: Predictor, call: Call, headers: Headers
 ) -> AsyncGenerator[tuple[OutputTensors, bool], None]:
     """Each response, and whether every answer has finished with it."""
-    if not call.stream:
+    if isinstance(call, PoolingCall) or not call.stream:
         yield await whole_response(dataplane, predictor, call, headers), True
         return
     requests = choices.copies([call.request], call.n)

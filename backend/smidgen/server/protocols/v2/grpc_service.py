@@ -99,7 +99,7 @@ class _Service:
         request_ids.name_request(headers.get(request_ids.HEADER), message.id)
         enter_tenant(self._access, headers)
         async with self._dataplane.receiving(message.model_name, message.model_version) as target:
-            call = read_call(message, target.adapter)
+            call = read_call(message, target)
             call.refuse_stream("ModelStreamInfer")
         response = pb.ModelInferResponse()
         outputs = await whole_response(self._dataplane, target.predictor, call, headers)

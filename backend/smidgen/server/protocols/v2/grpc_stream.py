@@ -12,7 +12,7 @@ from smidgen.server.predictor import Headers
 from smidgen.server.protocols.v2.answers import responses
 from smidgen.server.protocols.v2.grpc_tensors import fill, read_call, serialize
 from smidgen.server.status import TooSlow, status_of
-from smidgen.server.tensors.call import OutputTensors
+from smidgen.server.tensors.values import OutputTensors
 from smidgen.server.transport import limits, request_ids
 from smidgen.server.transport.access import Access
 from smidgen.server.transport.drain import SHUTTING_DOWN
@@ -86,7 +86,7 @@ class InferStream:
     async def _send_all_but_last(self, message: Any) -> tuple[str, OutputTensors]:
         """Returns the model's version, and the last response."""
         async with self._dataplane.receiving(message.model_name, message.model_version) as target:
-            call = read_call(message, target.adapter)
+            call = read_call(message, target)
         version = target.version
         last: OutputTensors = {}  # held until the answer has ended, since predict may go on after it
         async with aclosing(responses(self._dataplane, target.predictor, call, dict(self._headers))) as parts:

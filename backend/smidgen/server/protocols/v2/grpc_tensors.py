@@ -4,8 +4,10 @@ from collections.abc import Sized
 from typing import Any
 
 from smidgen.errors import InvalidRequest
-from smidgen.server.tensors.call import InferCall, OutputTensors, check_output_parameters
-from smidgen.server.tensors.values import MAX_ENTRIES, OUTPUTS, Input, pack, read_inputs
+from smidgen.server.dataplane import ResolvedModel
+from smidgen.server.tensors.call import check_output_parameters
+from smidgen.server.tensors.reading import Call, call_for
+from smidgen.server.tensors.values import MAX_ENTRIES, OUTPUT_DATATYPES, Input, OutputTensors, pack, shape_of
 from smidgen.server.transport.settings import MAX_ID_LENGTH
 from smidgen.server.transport.writing import pause_after
 
@@ -20,7 +22,7 @@ def read_parameters(message: Any) -> dict[str, Any]:
     return parameters
 
 
-def read_call(message: Any, adapter: str | None) -> InferCall:
+def read_call(message: Any, target: ResolvedModel) -> Call:
     if len(message.id) > MAX_ID_LENGTH:
         raise InvalidRequest(f"id must have at most {MAX_ID_LENGTH} characters")
     tensors = _few(message.inputs, "inputs")
@@ -37,7 +39,7 @@ def read_call(message: Any, adapter: str | None) -> InferCall:
     for output in _few(message.outputs, "outputs"):
         check_output_parameters(output.name, _few(output.parameters, "parameters"))
     outputs = [output.name for output in message.outputs]
-    return InferCall(read_inputs(inputs), read_parameters(message), outputs, adapter=adapter)
+    return call_for(target.predictor.engine, inputs, read_parameters(message), outputs, target.adapter)
 
 
 def _contents(tensor: Any) -> list[Any]:
@@ -56,8 +58,8 @@ async def fill(response: Any, request: Any, version: str, outputs: OutputTensors
     response.model_version = version
     response.id = request.id
     for name, values in outputs.items():
-        datatype = OUTPUTS[name].datatype
-        response.outputs.add(name=name, datatype=datatype, shape=[len(values)])
+        datatype = OUTPUT_DATATYPES[name]
+        response.outputs.add(name=name, datatype=datatype, shape=shape_of(values))
         raw = pack(datatype, values)
         await pause_after(len(raw))
         response.raw_output_contents.append(raw)  # tritonclient reads only this form

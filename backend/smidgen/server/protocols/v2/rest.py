@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.requests import Request
 from starlette.responses import Response
@@ -16,8 +17,9 @@ from smidgen.server.protocols.v2 import adapter_api, catalog
 from smidgen.server.protocols.v2.answers import responses, whole_response
 from smidgen.server.protocols.v2.rest_binary import SplitBody, binary_response
 from smidgen.server.status import Unsupported
-from smidgen.server.tensors.call import InferCall, OutputTensors, check_output_parameters
-from smidgen.server.tensors.values import MAX_ENTRIES, OUTPUTS, Input, read_inputs
+from smidgen.server.tensors.call import InferCall, check_output_parameters
+from smidgen.server.tensors.reading import Call, call_for
+from smidgen.server.tensors.values import MAX_ENTRIES, OUTPUT_DATATYPES, OUTPUTS, Input, OutputTensors, shape_of
 from smidgen.server.transport import request_ids
 from smidgen.server.transport.http_endpoint import Endpoint, Events, Handler, Json, parse_body
 from smidgen.server.transport.settings import MAX_ID_LENGTH, read_flag
@@ -152,17 +154,12 @@ class _Service:
             for output in parsed.outputs or []:
                 check_output_parameters(output.name, output.parameters or {})
             wanted = [output.name for output in parsed.outputs or []]
-            call = InferCall(read_inputs(inputs), parsed.parameters or {}, wanted, adapter=target.adapter)
+            call = call_for(target.predictor.engine, inputs, parsed.parameters or {}, wanted, target.adapter)
             call.refuse_stream("generate_stream")
             # A call in plain JSON is answered in it, although tritonclient asks for binary outputs by default.
             binary = _binary_outputs(parsed) if split.has_tensors else set()
         outputs = await self._whole_response(request, target.predictor, call)
-        content = envelope | {
-            "outputs": [
-                {"name": name, "datatype": OUTPUTS[name].datatype, "shape": [len(values)], "data": values}
-                for name, values in outputs.items()
-            ]
-        }
+        content = envelope | {"outputs": [_output(name, values, name in binary) for name, values in outputs.items()]}
         return await binary_response(content, binary) if binary & outputs.keys() else content
 
     async def generate(self, request: Request, body: bytes) -> Json:
@@ -183,6 +180,7 @@ class _Service:
         self, request: Request, body: bytes, can_stream: bool
     ) -> tuple[Predictor, InferCall, Json]:
         async with self._dataplane.receiving(*_model(request)) as target:
+            target.predictor.engine.check_task("generate")
             parsed = parse_body(_GenerateBody, body)
             envelope = _envelope(request, target, parsed.id)
             call = InferCall(
@@ -196,7 +194,7 @@ class _Service:
                 call.refuse_stream("generate_stream")
         return target.predictor, call, envelope
 
-    async def _whole_response(self, request: Request, predictor: Predictor, call: InferCall) -> OutputTensors:
+    async def _whole_response(self, request: Request, predictor: Predictor, call: Call) -> OutputTensors:
         return await whole_response(self._dataplane, predictor, call, dict(request.headers))
 
 
@@ -211,11 +209,17 @@ def _model(request: Request) -> tuple[str, str]:
     return request.path_params["name"], request.path_params.get("version", "")
 
 
+def _output(name: str, values: Any, is_binary: bool) -> Json:
+    """An array may have millions of numbers, so they are made as they are written."""
+    data = map(np.generic.item, values.flat) if isinstance(values, np.ndarray) and not is_binary else values
+    return {"name": name, "datatype": OUTPUT_DATATYPES[name], "shape": shape_of(values), "data": data}
+
+
 def _binary_outputs(body: _InferBody) -> set[str]:
     """An output's own parameter overrules the request's."""
     by_default = read_flag("binary_data_output", (body.parameters or {}).get("binary_data_output"))
     stated = {output.name: (output.parameters or {}).get("binary_data") for output in body.outputs or []}
-    return {name for name in OUTPUTS if read_flag("binary_data", stated.get(name), by_default)}
+    return {name for name in OUTPUT_DATATYPES if read_flag("binary_data", stated.get(name), by_default)}
 
 
 def _flat(tensor: _InputTensor) -> list[Any] | None:
