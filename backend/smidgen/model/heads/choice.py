@@ -5,7 +5,9 @@ from pathlib import Path
 
 from smidgen.checkpoint import Checkpoint
 from smidgen.contracts.config import ModelConfig
+from smidgen.errors import CheckpointError, ConfigError
 from smidgen.model.heads.head import HeadSpec, StoredHead
+from smidgen.model.heads.opening import open_head
 from smidgen.model.sharding import Shard
 from smidgen.model.sites import ExpertsSite, MlpSite
 from smidgen.model.spec import ModelSpec
@@ -19,7 +21,10 @@ def choose_head(
     config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint, draft_folder: Path | None
 ) -> StoredHead | None:
     if draft_folder:
-        return None
+        try:
+            return open_head(draft_folder, spec, config.tensor_parallel, checkpoint.tensors.device)
+        except (CheckpointError, ConfigError) as error:
+            raise type(error)(f"draft_model: {error}") from None
     if spec.mtp and spec.mtp.is_declared and _wants_own_head(config) and not spec.mtp.is_in(checkpoint):
         log.info("config.json names an MTP head, but the files lack it, so it cannot draft.")
     return own_head(config, spec, checkpoint)
