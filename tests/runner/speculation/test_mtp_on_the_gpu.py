@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 
 import triton
 
-from smidgen.model.heads.mtp import MtpHead
+from smidgen.model.mtp import MtpHead
 from smidgen.runner import memory, startup
 from smidgen.runner.runner import Runner
 from support.core import Core, prompt_of

@@ -6,7 +6,7 @@ from pathlib import Path
 from smidgen.checkpoint import Checkpoint
 from smidgen.contracts.config import ModelConfig
 from smidgen.errors import CheckpointError, ConfigError
-from smidgen.model.heads.head import HeadSpec, StoredHead
+from smidgen.model.draft_head import HeadSpec, StoredHead
 from smidgen.model.heads.opening import open_head
 from smidgen.model.sharding import Shard
 from smidgen.model.sites import ExpertsSite, MlpSite

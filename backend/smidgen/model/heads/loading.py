@@ -7,8 +7,8 @@ import torch
 
 from smidgen.errors import CheckpointError
 from smidgen.model.decoder import Decoder
+from smidgen.model.draft_head import Head, LoadedHead, Served, StoredHead
 from smidgen.model.forward import KVNeed
-from smidgen.model.heads.head import Head, LoadedHead, Served, StoredHead
 from smidgen.model.sharding import Shard
 from smidgen.model.site_loader import SiteLoader
 
