@@ -6,9 +6,9 @@ from functools import cached_property
 import torch
 import torch.nn.functional as F
 
+from smidgen.model.draft_head import LoadedHead
 from smidgen.model.embedding import own_rows
 from smidgen.model.forward import ForwardBatch, Hidden, Mixer
-from smidgen.model.heads.head import LoadedHead
 from smidgen.model.layer import Layer
 from smidgen.model.layers.layer_embedding import LayerEmbedder
 from smidgen.model.lora import LoraBatch, LoraLayer

@@ -7,8 +7,8 @@ import torch
 
 from smidgen.checkpoint import Checkpoint
 from smidgen.model.decoder import Decoder
+from smidgen.model.draft_head import StoredHead
 from smidgen.model.heads.choice import rounding_for
-from smidgen.model.heads.head import StoredHead
 from smidgen.model.heads.loading import with_head
 from smidgen.model.layer import Layer
 from smidgen.model.layers.layer_embedding import LayerEmbedder

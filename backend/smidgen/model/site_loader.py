@@ -79,6 +79,9 @@ class SiteLoader:
         other = copy.copy(self)
         other._checkpoint = checkpoint
         other.cache_scales = cache_scales
+        if self._short_context:  # a head has one table for short and long sequences
+            other._short_context = None
+            other._rope_tables = {}
         return other
 
     def norm(self, site: NormSite) -> Norm:

@@ -9,10 +9,10 @@ from smidgen.contracts.config import check_degree
 from smidgen.contracts.pooling.spec import Pooling
 from smidgen.errors import CheckpointError
 from smidgen.model.forward import CacheNeed, KVNeed, StateNeed
-from smidgen.model.heads.mtp import MtpSpec
 from smidgen.model.layer import LayerSpec
 from smidgen.model.layers import MixerSpec
 from smidgen.model.layers.layer_embedding import EmbedderTensors, embedder_tensors
+from smidgen.model.mtp import MtpSpec
 from smidgen.model.rope import Rope
 from smidgen.model.sharding import RankLimit, Shard, span
 from smidgen.model.sites import NormSite, NormSpec, Placement, TableSite, TensorSite, VocabularySite

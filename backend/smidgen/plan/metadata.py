@@ -9,8 +9,8 @@ from typing import NamedTuple, Self
 from smidgen.checkpoint import Axis, Checkpoint
 from smidgen.checkpoint.cache_scales import cache_scale_names, locate_cache_scales
 from smidgen.checkpoint.reader import LOAD_TIME_SCHEMES
+from smidgen.model.draft_head import StoredHead
 from smidgen.model.heads.choice import rounding_for
-from smidgen.model.heads.head import StoredHead
 from smidgen.model.layer import LayerSpec
 from smidgen.model.sharding import Shard, indices
 from smidgen.model.sites import (

@@ -9,7 +9,7 @@ from smidgen.checkpoint import HEADERS_ONLY, Checkpoint
 from smidgen.contracts.config import ModelConfig
 from smidgen.errors import ConfigError, SmidgenError
 from smidgen.model.config_json import read_spec
-from smidgen.model.heads.head import StoredHead
+from smidgen.model.draft_head import StoredHead
 from smidgen.model.heads.opening import open_head
 from smidgen.model.spec import ModelSpec
 from smidgen.plan.lossy import described_options, require_4_bit_layers, require_fit_device

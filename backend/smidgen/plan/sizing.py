@@ -10,8 +10,8 @@ import torch
 from smidgen.contracts.cache import PAGE_SIZE, HostSize
 from smidgen.contracts.config import ModelConfig
 from smidgen.errors import CheckpointError, ConfigError, SmidgenError
+from smidgen.model.draft_head import StoredHead
 from smidgen.model.heads.choice import most_drafts, own_head
-from smidgen.model.heads.head import StoredHead
 from smidgen.model.lora import slot_values
 from smidgen.model.sharding import Shard
 from smidgen.model.spec import ModelSpec

@@ -7,7 +7,7 @@ from smidgen.engine.adapters.expert_room import with_room_for_experts
 from smidgen.engine.download import draft_config
 from smidgen.engine.replica.devices import Gpus, by_replica, gpus_wanted, too_few
 from smidgen.errors import ConfigError, SmidgenError
-from smidgen.model.heads.head import StoredHead
+from smidgen.model.draft_head import StoredHead
 from smidgen.model.spec import ModelSpec
 from smidgen.plan.hub import header_folder, planned_expert_rank
 from smidgen.plan.machine import Machine

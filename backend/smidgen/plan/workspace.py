@@ -2,7 +2,7 @@
 
 import torch
 
-from smidgen.model.heads.head import HeadSpec
+from smidgen.model.draft_head import HeadSpec
 from smidgen.plan.weights import RankWeights
 from smidgen.runner.runner import SCORED_AT_ONCE
 

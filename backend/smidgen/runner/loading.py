@@ -13,7 +13,7 @@ from smidgen.errors import CheckpointError, ConfigError
 from smidgen.files.model_folder import fingerprints
 from smidgen.model.config_json import read_spec
 from smidgen.model.decoder import Decoder
-from smidgen.model.heads.head import StoredHead
+from smidgen.model.draft_head import StoredHead
 from smidgen.model.loading import DecoderLoader
 from smidgen.model.spec import ModelSpec
 from smidgen.ops import Ops, Selector, Target

@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from smidgen.model.families.family import Family, named, only
-from smidgen.model.heads.mtp import MtpNames, MtpSpec
 from smidgen.model.layers import AttentionSpec, FeedForwardSpec, MlaSpec, MlpSpec, MoeSpec
 from smidgen.model.layers.router import SigmoidRouter
+from smidgen.model.mtp import MtpNames, MtpSpec
 from smidgen.model.rope import Rope
 from smidgen.model.spec import ModelSpec, Names
 from smidgen.ops.mla import LatentShape

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from smidgen.model.families.family import FULL, QK_NORMS, Family, only
-from smidgen.model.heads.mtp import MtpNames, MtpSpec
 from smidgen.model.layers import AttentionSpec, FeedForwardSpec, GatedDeltaSpec, MixerSpec, MlpSpec, MoeSpec
+from smidgen.model.mtp import MtpNames, MtpSpec
 from smidgen.model.rope import Rope
 from smidgen.model.spec import ModelSpec, Names
 from smidgen.ops.gated_delta import DeltaShape

@@ -5,12 +5,13 @@ which are faster to read than a trained model's many.
 """
 
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from smidgen.model.families import deepseek, qwen3_5
-from smidgen.model.heads.mtp import MtpNames
+from smidgen.model.mtp import MtpNames
 from smidgen.tools.bench.compared_layers import Config, expert_count, layer_tensors, neutral_norm
 from smidgen.tools.bench.compared_models import ComparedModel
 from smidgen.tools.bench.random_checkpoint import random_table, write_shards, write_tokenizer
@@ -39,7 +40,10 @@ def write_compared_checkpoint(folder: Path, model: ComparedModel) -> None:
             tensors[f"{router}.weight"] = random_table(experts, config["hidden_size"], ROUTER_SPREAD, seed=2 + index)
         return {f"{prefix or f'model.layers.{index}'}.{name}": tensor for name, tensor in tensors.items()}
 
-    shards = [partial(_ends, config), *(partial(layer, index) for index in range(len(kinds)))]
+    shards: list[Callable[[], Tensors]] = [
+        partial(_ends, config),
+        *(partial(layer, index) for index in range(len(kinds))),
+    ]
     if mtp := _mtp_names(config):
         shards += [partial(_mtp_ends, config, mtp), partial(layer, len(kinds) - 1, mtp.layer_prefix)]
     names = write_shards(folder, shards)

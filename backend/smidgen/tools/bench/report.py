@@ -84,7 +84,12 @@ def _time_verifying(config: ModelConfig, plain_rate: float, runs: int) -> dict[s
         figures = _medians(partial(workloads.verify, engine), runs)
     plain_ms = 1e3 / plain_rate
     log.info("A step with %d drafts: %.3f ms, and without: %.3f ms", config.speculate, figures["step_ms"], plain_ms)
-    return {"drafts": config.speculate, **figures, "plain_step_ms": plain_ms, "cost": figures["step_ms"] / plain_ms}
+    return {
+        "drafts": config.speculate or 0,
+        **figures,
+        "plain_step_ms": plain_ms,
+        "cost": figures["step_ms"] / plain_ms,
+    }
 
 
 def measure(config: ModelConfig, wanted: Wanted) -> dict[str, Any]:
