@@ -1,0 +1,113 @@
+"""What a checkpoint's files and the config come to, with no model loaded."""
+
+import json
+
+import pytest
+
+from smidgen import CheckpointError, ConfigError, ModelConfig
+from smidgen.contracts.pooling.reader import read_pooling
+from smidgen.files.modules import module_files
+from smidgen.model.config_json import read_spec
+from smidgen.plan.cards import CARDS
+from smidgen.plan.machine import Machine
+from smidgen.plan.planner import Planner, open_model
+from smidgen.plan.shares import Need, divide
+from support import poolers
+from support.plans import assert_planned_as_loaded
+from support.poolers import write_json
+
+POOLING = "1_Pooling/config.json"
+SETTINGS = "config_sentence_transformers.json"
+TRANSFORMER = {"type": "sentence_transformers.models.Transformer", "path": ""}
+
+
+def read(folder, **config):
+    return read_pooling(folder, ModelConfig(model=folder, **config))
+
+
+def test_the_files_say_the_task_unless_the_config_does(tmp_path):
+    embedder = poolers.write_embedder(tmp_path / "embedder")
+    causal = poolers.write_causal(tmp_path / "causal")
+    assert read(causal) is None and read(embedder, task="generate") is None
+    assert [read(causal, task=task).task for task in ("pool", "embed", "rerank")] == ["embed", "embed", "rerank"]
+    assert read(poolers.write_reranker(tmp_path / "reranker"), task="pool").task == "rerank"
+    assert read(embedder, pooling="mean").mode == "mean"
+    for name in ("modules.json", POOLING, SETTINGS):  # as an editor on Windows saves them
+        text = json.dumps(json.loads((embedder / name).read_text()), indent=2).replace("\n", "\r\n")
+        (embedder / name).write_bytes(text.encode("utf-8-sig"))
+    assert read(embedder).mode == "lasttoken" and "query" in read(embedder).form.prompts
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("config.json", {"model_type": "xlm-roberta"}, "model_type is 'xlm-roberta', an encoder-only model"),
+        ("config.json", {"model_type": "x", "architectures": ["XForMaskedLM"]}, "XForMaskedLM.*encoder-only"),
+        ("modules.json", {"type": "Pooling"}, "modules.json must be a list of modules"),
+        ("modules.json", [TRANSFORMER, {"type": "a.Router", "path": "1"}], "has the modules Transformer, Router; supp"),
+        ("modules.json", [TRANSFORMER, {"type": "Pooling", "path": "../1"}], "outside the model's folder"),
+        ("modules.json", [TRANSFORMER, {"type": "Pooling", "path": "gone"}], "cannot read .*gone/config.json"),
+        (POOLING, {"pooling_mode": "max"}, "the pooling mode is 'max'; supported: one of lasttoken"),
+        (POOLING, {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}, r"is \['cls', 'mean'\]"),
+        (POOLING, {"include_prompt": "no"}, "include_prompt must be true or false, not 'no'"),
+        (SETTINGS, {"prompts": {"query": 5}}, "query must be a string"),
+        (SETTINGS, {"default_prompt_name": "q"}, "default_prompt_name is 'q', which prompts lacks"),
+        ("2_Dense/config.json", {"out_features": 3}, "in_features must be a whole number"),
+        ("2_Dense/config.json", {"in_features": 3, "out_features": 3, "activation_function": "a.Tanh"}, "'a.Tanh'"),
+    ],
+)
+def test_a_file_that_cannot_be_followed_is_named(tmp_path, name, content, cause):
+    write_json(poolers.write_projected(tmp_path) / name, content)
+    with pytest.raises(CheckpointError, match=cause):
+        read_spec(tmp_path, ModelConfig(model=tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"task": "rerank"}, "task is rerank, but by its files the model's is embed"),
+        ({"speculate": 2}, "speculate is for a model that generates"),
+        ({"score_tokens": "yes"}, "score_tokens is for a causal model"),
+        ({"task": "generate", "pooling": "mean"}, "pooling is for a model that embeds"),
+    ],
+)
+def test_a_key_that_does_not_fit_is_named(tmp_path, config, cause):
+    with pytest.raises(ConfigError, match=cause):
+        read(poolers.write_embedder(tmp_path), **config)
+
+
+def test_what_a_start_refuses(started, tmp_path):
+    embedder = poolers.write_embedder(tmp_path / "embedder")
+    (embedder / "modules.json").unlink()
+    with pytest.raises(CheckpointError, match=r"without a head.*set task: embed"):
+        started(embedder)
+    causal = poolers.write_causal(tmp_path / "causal")
+    with pytest.raises(ConfigError, match="'maybe', which is no token of the model"):
+        started(causal, task="rerank", score_tokens="maybe")
+    (tmp_path / "chat.jinja").write_text(poolers.CHAT_TEMPLATE)
+    with pytest.raises(ConfigError, match="leaves out the messages whose role is query or document"):
+        started(causal, task="rerank", chat_template=tmp_path / "chat.jinja")
+
+
+def test_only_the_modules_files_are_downloaded(tmp_path):
+    paths = {str(path.relative_to(tmp_path)) for path in poolers.write_projected(tmp_path).rglob("*")}
+    paths |= {"2_Dense/pytorch_model.bin", "onnx/config.json"}
+    settings = [SETTINGS, POOLING, "2_Dense/config.json"]
+    assert module_files(tmp_path, paths, with_weights=False) == settings
+    assert module_files(tmp_path, paths, with_weights=True) == [*settings, "2_Dense/model.safetensors"]
+
+
+@pytest.mark.parametrize("write", [poolers.write_projected, poolers.write_reranker])
+def test_it_is_planned_as_it_loads(tmp_path, write):
+    assert assert_planned_as_loaded(write(tmp_path), "h100", 2).task != "generate"
+
+
+def test_its_cache_is_small_and_a_chat_model_gets_the_rest(tmp_path):
+    config = ModelConfig(model=poolers.write_embedder(tmp_path))
+    planner = Planner(config, Machine(CARDS["h100"]), *open_model(tmp_path, config))
+    assert planner.plan().kv_cache_tokens == 3 * planner.plan().max_step_tokens
+    need = planner.sizing.need
+    shares = divide({"chat": Need(0.2, 0.3), "embedder": need}, {}, 0.9, "a GPU").shares
+    assert shares["embedder"] == pytest.approx(need.most / 0.9) and need.most < 0.02
+    assert sum(shares.values()) == pytest.approx(1)
+    assert planner.plan(shares["embedder"]).kv_cache_tokens == planner.plan().kv_cache_tokens
