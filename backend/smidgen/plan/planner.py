@@ -93,6 +93,8 @@ class Planner:
             memory_fraction=fraction,
             kernels=dict(sorted(sizing.ops.kernels.items())),
             trades=described_options(self._config, self._model, self._machine, sizing.ops.kernels),
+            draft_head=sizing.head.head_spec.name if sizing.head else None,
+            most_drafts=sizing.config.speculate or 0,
             replicas=self._config.data_parallel,
             ranks=sizing.ranks(cache),
             max_batch_size=cache.most_running(sizing.limits.requests),

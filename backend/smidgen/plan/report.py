@@ -43,6 +43,8 @@ class Plan:
     memory_fraction: float
     kernels: dict[str, str]  # as in Engine.info, if all pass their self-tests
     trades: list[str]  # what each of those that the config asks for does
+    draft_head: str | None  # its kind, if the ranks hold one
+    most_drafts: int  # for a request in a step
     replicas: int  # what follows is of each
     ranks: list[RankPlan]
     max_batch_size: int

@@ -84,7 +84,7 @@ class Sizing:
         spec = model.spec
         card = machine.card
         spec.check_ranks(config.tensor_parallel)
-        head = self._head = _head_metadata(model, config, draft)
+        head = self.head = _head_metadata(model, config, draft)
         config = config.replace(speculate=most_drafts(config, head.head_spec if head else None))
         self.config = config
         self._spec = spec
@@ -275,12 +275,12 @@ class Sizing:
             rows = sum(decode_graph_sizes(limits.requests)[:-1]) + sum(verifying_sizes(decode_graph_sizes(verified), 0))
             rows = 0 if spec.pooling else rows
             graph_results = (1 + config.uses_adapters) * rows * spec.hidden_size * served.target.dtype.itemsize
-            draft = drafts[0].spec if drafts and not self._head else None
+            draft = drafts[0].spec if drafts and not self.head else None
             sizes = piecewise_graph_sizes(piecewise_tokens)
             overhead += driver_bytes(sizes, spec, draft, has_adapters=config.uses_adapters)
         step = step_bytes(models, tokens=tokens, sampled=sampled, graph_tokens=graph_tokens)
-        if self._head:
-            step += head_bytes(served, self._head.head_spec, requests=limits.requests, verified=verified)
+        if self.head:
+            step += head_bytes(served, self.head.head_spec, requests=limits.requests, verified=verified)
         slack = slack_bytes(rank.plan.weights)
         counts = empty_counts(limits.requests, 0 if spec.pooling else spec.vocab_size, NO_MEMORY)
         state = rank.plan.state + counts.nbytes

@@ -46,6 +46,7 @@ def as_lines(outcome: Outcome) -> list[str]:
         f"device   {plan.device}, {gib(plan.device_bytes)}, memory_fraction {plan.memory_fraction:.2g}",
         *_placement(plan, outcome.gpus),
         f"steps    in {plan.dtype}, up to {plan.max_batch_size} requests and {plan.max_step_tokens} tokens",
+        *([f"drafts   up to {plan.most_drafts}, by the {plan.draft_head}"] if plan.draft_head else []),
         *(f"{'' if n else 'kernels':9}{kind}: {', '.join(names)}" for n, (kind, names) in enumerate(by_kernel)),
         *(f"{'' if n else 'trades':9}{trade}" for n, trade in enumerate(plan.trades)),
         "",
