@@ -1,0 +1,1 @@
+"""Vision towers, which turn an image into embeddings for the decoder. Only `towers` imports transformers."""
