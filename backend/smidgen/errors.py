@@ -21,5 +21,9 @@ class NotReady(SmidgenError):
     """The model is loading, has stopped, or failed to load."""
 
 
+class Overloaded(SmidgenError):
+    """There is no room for the request now."""
+
+
 class EngineError(SmidgenError):
     """The engine failed through no fault of the request."""

@@ -206,8 +206,24 @@ def test_a_head_of_another_kind_is_left_out_and_the_log_says_so(flags):
     assert re.search("by (eagle is not supported|mtp is supported only).* served without speculation", note)
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--limit-mm-per-prompt.image 4", "--max-images 4"),
+        ("--limit-mm-per-prompt image=4,video=0", "--max-images 4"),
+        ("""--limit-mm-per-prompt '{"image": {"count": 0, "width": 512}}'""", "--text-only"),
+        ("--allowed-media-domains a.test b.test", "--image-hosts a.test --image-hosts b.test"),
+        ("--mm-processor-kwargs.max_pixels 1048576", "--max-image-tokens 1024"),
+        ("""--mm-processor-kwargs '{"size": {"longest_edge": 1048576}}'""", "--max-image-tokens 1024"),
+        ("--mm-processor-kwargs.max_soft_tokens 560", "--max-image-tokens 560"),
+    ],
+)
+def test_flags_for_images(theirs, ours):
+    assert meaning(f"serve a/b {theirs}") == meaning(f"serve a/b {ours}")
+
+
 def test_a_multimodal_model_starts_and_the_log_says_what_is_not_served():
-    assert "a request with an image, audio or video is refused" in notes_of("a/b --limit-mm-per-prompt.image 4")
+    assert "audio and video are always refused" in notes_of("a/b --limit-mm-per-prompt.video 4")
 
 
 @pytest.mark.parametrize(

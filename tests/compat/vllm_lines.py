@@ -37,7 +37,7 @@ LINES = {
         "google/gemma-4-31B-it",
         "--tensor-parallel-size 2 --max-model-len 32768 --no-enable-prefix-caching "
         """--limit-mm-per-prompt '{"image": 0, "audio": 0}' --async-scheduling""",
-        tensor_parallel=2, max_context=32768, prefix_cache=False,
+        tensor_parallel=2, max_context=32768, prefix_cache=False, text_only=True,
     ),
     "Ministral 3": recipe(
         "mistralai/Ministral-3-8B-Reasoning-2512",
@@ -52,7 +52,7 @@ LINES = {
     "Qwen3.5": recipe(
         "Qwen/Qwen3.5-397B-A17B-FP8",
         "-tp 2 --enable-expert-parallel --language-model-only --reasoning-parser qwen3 --enable-prefix-caching",
-        tensor_parallel=2,
+        tensor_parallel=2, text_only=True,
     ),
     "MiMo": recipe(
         "XiaomiMiMo/MiMo-V2-Flash",

@@ -2,6 +2,7 @@
 
 gpt-oss's stacks, which alone have biases, differ in two ways. The outputs of gate and up alternate, and each matrix
 has its inputs first, unless it is in the blocks of `quant_method: mxfp4`.
+Qwen3-VL's uploads have their inputs first too.
 """
 
 import math
@@ -25,6 +26,18 @@ def _is_as_in_gpt_oss(tensors: Tensors, stack: str) -> bool:
     return f"{stack}_bias" in tensors
 
 
+def _has_inputs_first(tensors: Tensors, stack: str) -> bool:
+    if _is_as_in_gpt_oss(tensors, stack):
+        return f"{stack}_blocks" not in tensors
+    holder = stack.rpartition(".")[0]
+    names = (f"{holder}.gate_up_proj", f"{holder}.down_proj")
+    shapes = [tensors.shape(name) for name in names if name in tensors]
+    match shapes:
+        case [(_, hidden, both_widths), (_, width, outputs)]:
+            return (hidden, both_widths) == (outputs, 2 * width)  # which cannot hold the other way round
+    return False
+
+
 def stored_outputs(tensors: Tensors, stack: str, outputs: Axis) -> Axis:
     """Where the stack has these outputs, which count all of gate's before up's."""
     if not (stack.endswith("gate_up_proj") and _is_as_in_gpt_oss(tensors, stack)):
@@ -46,7 +59,7 @@ class ExpertTensors(Tensors):
         self._count = count
         self._index = index
         self._half = half
-        self._has_inputs_first = _is_as_in_gpt_oss(whole, stack) and f"{stack}_blocks" not in whole
+        self._has_inputs_first = _has_inputs_first(whole, stack)
 
     @property
     def has_pairs(self) -> bool:

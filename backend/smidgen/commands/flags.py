@@ -24,7 +24,7 @@ def add_config_flags(parser: argparse.ArgumentParser) -> None:
             options.update(action="append", metavar="NAME=SOURCE")
         elif key == "adapter_sources":
             options.update(action="append", metavar="FOLDER_OR_OWNER")
-        elif key in ("aliases", "disable_kernels"):
+        elif key in ("aliases", "disable_kernels", "image_hosts"):
             options.update(action="append", metavar="NAME")
         elif key == "score_tokens":
             options.update(action="append", metavar="TOKEN")

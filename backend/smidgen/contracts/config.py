@@ -25,6 +25,7 @@ KEY_VARIABLE = "SMIDGEN_API_KEY"  # a secret, so it is no key of the file
 MAX_STEP_TOKENS = 32768
 MAX_BATCH_SIZE = 4096
 MAX_DRAFTS = 15
+MAX_IMAGES = 4096
 MAX_ADAPTER_RANK = 512
 _FP8_IN_FULL = ("fp8_e4m3", "fp8_e4m3fn")  # as vLLM and TGI have it
 _NAMES_AND_PATHS = ("model", "draft_model", "adapter_sources", "default_adapter", "chat_template", "aliases")
@@ -87,6 +88,20 @@ class ModelConfig(Settings):
     )
     sampling_defaults: dict[str, Any] = Field(
         default={}, description="sampling defaults for those routes, such as temperature, over the model's own"
+    )
+    text_only: bool = Field(default=False, description="leave out the model's vision tower, and refuse images")
+    image_hosts: tuple[str, ...] = Field(
+        default=(), description="the hosts from which an image's URL may be fetched, each as HOST or HOST:PORT"
+    )
+    max_images: int = Field(default=64, ge=1, le=MAX_IMAGES, description="the most images in one request")
+    max_image_pixels: int = Field(
+        default=8192 * 6144, ge=1, le=2**27, description="the most pixels of an image as it is sent"
+    )
+    max_image_tokens: int | None = Field(
+        default=None, ge=4, le=2**16, description="an image is resized to at most these; default: the model's own"
+    )
+    image_cache_mib: int = Field(
+        default=256, ge=0, le=2**20, description="device memory for encoded images, in MiB; the largest always fits"
     )
     dtype: Literal["auto", "float16", "bfloat16", "float32"] = Field(
         default="auto", description="the type of activations"
@@ -238,6 +253,18 @@ class ModelConfig(Settings):
     def _accept_source_paths(cls, value: Any) -> Any:
         sources = [value] if isinstance(value, str | os.PathLike) else value
         return list(map(cls._accept_path, sources)) if isinstance(sources, list | tuple) else value
+
+    @field_validator("image_hosts", mode="before")
+    @classmethod
+    def _read_hosts(cls, value: Any) -> Any:
+        given = [value] if isinstance(value, str) else value
+        if not (isinstance(given, list | tuple) and all(isinstance(each, str) for each in given)):
+            return value
+        hosts = ",".join(given).lower().replace(",", " ").split()
+        for host in hosts:
+            if not re.fullmatch(r"([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?", host, re.ASCII):
+                raise ConfigError(f"image_hosts: each must be HOST or HOST:PORT, such as example.com, not {host!r}")
+        return hosts
 
     @field_validator("disable_kernels", mode="before")
     @classmethod

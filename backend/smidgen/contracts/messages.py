@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from smidgen.contracts.config import ModelConfig
+from smidgen.contracts.images import TAKES_ONLY_TEXT, DropPixels, HoldPixels, ImageSpec, PromptImage
 from smidgen.contracts.sampling import SamplingParams
 from smidgen.errors import EngineError, SmidgenError
 
@@ -132,6 +133,7 @@ class Submit:
     tenant: str = ""  # each has a fair share and a prefix cache of its own
     call_id: int | None = None  # the same for the choices and prompts of one call, which share a turn
     pooled_from: int = 0  # the first position that counts, in a model that pools
+    images: tuple[PromptImage, ...] = ()  # in their order; the worker holds their pixels
 
 
 @dataclass(frozen=True)
@@ -230,6 +232,8 @@ class Ready:
     step_weight_bytes: int  # what one step reads: all weights but an untied embedding table
     kernels: dict[str, str]  # operation: the kernel that runs it
     fallbacks: list[str]  # each kernel that failed its self-test, with the cause
+    images: ImageSpec | None = None
+    why_no_images: str = TAKES_ONLY_TEXT  # without `images`
     compile_seconds: float = 0  # or loading compiled kernels
     self_test_seconds: float = 0  # beyond that
     window_shares: dict[int, float] = field(default_factory=dict)  # of kv_bytes_per_token, by the layers' window
@@ -311,7 +315,18 @@ class Failed:
 
 
 ToWorker = (
-    Load | Posted | Submit | Abort | AskStats | LoadAdapter | WeightsPiece | DropAdapter | Vocabulary | CheckGrammar
+    Load
+    | Posted
+    | Submit
+    | Abort
+    | AskStats
+    | LoadAdapter
+    | WeightsPiece
+    | DropAdapter
+    | HoldPixels
+    | DropPixels
+    | Vocabulary
+    | CheckGrammar
 )
 FromWorker = (
     Posted

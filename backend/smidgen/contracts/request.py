@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from smidgen.contracts.messages import FinishReason
 from smidgen.contracts.pooling.params import PoolingParams
@@ -38,6 +38,9 @@ class Request:
     sampling: SamplingParams = field(default_factory=SamplingParams)
     is_chat: bool = False  # `prompt` is from Tokenizer.render_chat
     pooling: PoolingParams | None = None  # asks for an embedding or a score, in place of an answer
+    # One for each placeholder in the prompt: a file's bytes, base64, a URL, a Path or a PIL image.
+    # Tokenizing puts them as the model reads them in their place.
+    images: list[Any] = field(default_factory=list, repr=False, kw_only=True)
     _as_tokenized: tuple[str | None, list[int]] | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -52,6 +55,8 @@ class Request:
             raise InvalidRequest(f"sampling must be a SamplingParams, not {reprlib.repr(self.sampling)}")
         if not isinstance(self.pooling, PoolingParams | None):
             raise InvalidRequest(f"pooling must be a PoolingParams, not {reprlib.repr(self.pooling)}")
+        if not isinstance(self.images, list | tuple):
+            raise InvalidRequest(f"images must be a list, not {reprlib.repr(type(self.images).__name__)}")
         old_text, old_ids = self._as_tokenized or (None, None)
         if ids is not None and text in (None, old_text):
             return ids

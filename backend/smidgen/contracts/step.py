@@ -4,6 +4,7 @@ from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from smidgen.contracts.images import PromptImage
 from smidgen.contracts.sampling import SamplingParams
 
 if TYPE_CHECKING:
@@ -96,6 +97,7 @@ class Step:
     host_copies: HostCopies | None = None
     awaited_copies: int = 0  # the step begins only once the HostCopies up to this number are made, which may be its own
     snapshots: dict[int, Snapshot] = field(default_factory=dict)  # by row
+    images: dict[int, tuple[PromptImage, ...]] = field(default_factory=dict)  # of each prefill's prompt, by row
     admitted: list[Admission] = field(default_factory=list)
     installed_adapters: list[tuple[int, int]] = field(default_factory=list)  # a slot, and the id of its new adapter
     drafts: Drafts | None = None

@@ -21,6 +21,7 @@ from smidgen.files.encoders import refuse_encoder_on_hub
 from smidgen.files.model_folder import (
     KIMI_RANKS,
     NAMED_TEMPLATES,
+    PROCESSOR_FILES,
     PROCESSOR_TEMPLATE,
     SETTINGS_FILES,
     TEKKEN,
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _SMALL_FILES = {
     *SETTINGS_FILES,
+    *PROCESSOR_FILES,
     KIMI_RANKS,
     "added_tokens.json",
     "chat_template.jinja",

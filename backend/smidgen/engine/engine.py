@@ -8,7 +8,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import AsyncGenerator, Collection, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +29,7 @@ from smidgen.engine.adapters.expert_room import with_room_for_experts
 from smidgen.engine.adapters.registry import Registry, unknown_adapter
 from smidgen.engine.download import downloading, draft_folder, model_folder
 from smidgen.engine.grammar_checks import GrammarChecks
+from smidgen.engine.images.prompts import ImagePrompts, ids_to_route_by, send_pixels
 from smidgen.engine.pooling.calls import Texts, pool_all, requests_of
 from smidgen.engine.pooling.inputs import PoolingInputs
 from smidgen.engine.pooling.results import check_dimensions, check_task, result_of
@@ -69,6 +70,7 @@ class Engine:
         self.retest_kernels = False  # whatever the self-test cache holds
         self.always_draft = False  # for benchmarks: whether or not it pays
         self.pooling: Pooling | None = None  # once its files are read, unless it generates
+        self.images = ImagePrompts()
         self._replicas = Replicas()
         self._grammar_checks = GrammarChecks(self._vocabulary)
         self.has_started = False
@@ -94,6 +96,7 @@ class Engine:
         """Fail open requests and stop the workers. Also interrupts a start() on another thread."""
         self._replicas.close(NotReady("the engine was closed"))
         self._grammar_checks.close()
+        self.images.close()
         if self._adapters:
             self._adapters.join()
 
@@ -179,14 +182,16 @@ class Engine:
         """A copy of the request with its `prompt_ids`, checked against the model."""
         self.check_ready()
         self.check_task(request.pooling.task if request.pooling else "generate")
-        if request.pooling:
+        if request.pooling and not request.images:  # which such a model refuses below
             check_dimensions(request.pooling, self.info.pooled_width)
             return request.tokenized(await self._pooling_inputs.ids(request, self.info))
-        tokenize = functools.partial(prompt_ids, request, self.tokenizer, self.info, self.config.max_prompt_tokens)
-        ids = await shared_ids(request, self, tokenize)
+        if request.images:
+            prepared = await self.images.prepared(request, self._tokenize, self.info.max_context)
+        else:
+            prepared = request.tokenized(await self._tokenize(request))
         if wanted := self._form_of(request.sampling):
             await self._grammar_checks.check(wanted)  # now, so that a stream is refused before it begins
-        return request.tokenized(ids)
+        return prepared
 
     async def stream(self, request: Request) -> AsyncGenerator[Delta, None]:
         """The answer, part by part. Leaving or cancelling the stream frees the request."""
@@ -204,8 +209,9 @@ class Engine:
         request_id = next(self._request_ids)
         wanted = self._form_of(sampling)
         grammar = grammar_of(wanted) if wanted else None
+        images = self.images.placed(request) if request.images else ()
         lone = self._replicas.lone
-        replica = lone or self._replicas.route(request_id, ids, self._setting(sampling))
+        replica = lone or self._replicas.route(request_id, ids_to_route_by(ids, images), self._setting(sampling))
         lease = None
 
         def release() -> None:
@@ -226,11 +232,14 @@ class Engine:
                 max_tokens=max_tokens,
                 stop_ids=stop_ids,
                 adapter=adapter,
+                images=images,
                 grammar=grammar,
                 tenant=current_tenant.get(),
                 call_id=call_id(),
                 pooled_from=self._pooling_inputs.pooled_from(request) if request.pooling else 0,
             )
+            if images:
+                send_pixels(request, workers)
             replica.submit(workers, submit, stream, self._vocabulary)
             finished = False
             while not finished:
@@ -243,13 +252,15 @@ class Engine:
             replica.streams.abort(request_id)
             release()
 
-    def generate(self, prompt: str | list[int] | Request, **sampling: Any) -> Delta:
+    def generate(self, prompt: str | list[int] | Request, *, images: list[Any] | None = None, **sampling: Any) -> Delta:
         """The whole answer. Blocks; `sampling` takes the fields of SamplingParams."""
         if isinstance(prompt, Request):
             request = copy.copy(prompt)
         else:
             request = Request(prompt_ids=prompt) if isinstance(prompt, list) else Request(prompt)
         request.sampling = request.sampling.replace(**sampling)
+        if images is not None:
+            request.images = images
 
         async def whole() -> Delta:
             return Delta.join([delta async for delta in self.stream(request)])
@@ -273,6 +284,10 @@ class Engine:
         deltas = _run(pool_all(requests, self.stream))
         vectors = np.array([delta.pooled for delta in deltas])
         return vectors[0] if requests.is_single else vectors
+
+    def _tokenize(self, request: Request) -> Awaitable[list[int]]:
+        tokenize = functools.partial(prompt_ids, request, self.tokenizer, self.info, self.config.max_prompt_tokens)
+        return shared_ids(request, self, tokenize)
 
     def _form_of(self, sampling: SamplingParams) -> StructuredOutputs | None:
         if not sampling.allowed_token_ids:
@@ -347,6 +362,8 @@ class Engine:
             unless_stalled(
                 "checking adapters", registry.check_configured, config.stall_timeout, lambda: registry.checked
             )
+        assert replicas.info
+        self.images.start(replicas.info, self.tokenizer, config)
         self.has_started = True
         times = self.info.compile_seconds, self.info.self_test_seconds
         log.info("The kernels took %.1f s to compile or load, and %.1f s more to test", *times)

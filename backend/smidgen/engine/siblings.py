@@ -2,13 +2,15 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextvars import ContextVar
+from typing import Any
 
 from smidgen.contracts.request import Request
-from smidgen.errors import InvalidRequest
+from smidgen.errors import InvalidRequest, SmidgenError
 
 Tokenize = Callable[[], Awaitable[list[int]]]
+LoadImages = Callable[[], Awaitable[list[Any]]]
 
 _call_ids = itertools.count()
 
@@ -18,6 +20,7 @@ class Siblings:
         self.call_id = next(_call_ids)
         self._turn = asyncio.Lock()
         self._tokenized: dict[Hashable, list[int] | InvalidRequest] = {}
+        self._images: dict[Hashable, tuple[Sequence[object], list[Any] | SmidgenError]] = {}
 
     def join(self) -> None:
         """For the rest of the current task, and so through any hook of a Predictor."""
@@ -41,6 +44,21 @@ class Siblings:
             raise outcome
         return outcome
 
+    async def images(self, given: Sequence[object], model: Hashable, load: LoadImages) -> list[Any]:
+        key = model, *map(id, given)
+        async with self._turn:
+            if key not in self._images:
+                outcome: list[Any] | SmidgenError
+                try:
+                    outcome = await load()
+                except SmidgenError as error:
+                    outcome = error
+                self._images[key] = tuple(given), outcome  # they are kept, so that no other object gets their ids
+        _, outcome = self._images[key]
+        if isinstance(outcome, SmidgenError):
+            raise outcome
+        return outcome
+
 
 _current: ContextVar[Siblings | None] = ContextVar("siblings", default=None)
 
@@ -55,3 +73,9 @@ async def shared_ids(request: Request, model: Hashable, tokenize: Tokenize) -> l
     """What `tokenize` gives for the request, unless a sibling with the same text has run it."""
     siblings = _current.get()
     return await (siblings.ids(request, model, tokenize) if siblings else tokenize())
+
+
+async def shared_images(given: Sequence[object], model: Hashable, load: LoadImages) -> list[Any]:
+    """What `load` gives for them, unless a sibling with the same images has run it."""
+    siblings = _current.get()
+    return await (siblings.images(given, model, load) if siblings else load())

@@ -15,6 +15,7 @@ SETTINGS_FILES = ("quantize_config.json", "quant_config.json", MODELOPT_FILE)  #
 KIMI_RANKS = "tiktoken.model"
 TEKKEN = "tekken.json"  # Mistral's vocabulary
 PROCESSOR_TEMPLATE = "chat_template.json"  # where older multimodal uploads have their chat template
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")  # either has the settings for images
 NAMED_TEMPLATES = "additional_chat_templates"  # a folder of NAME.jinja, such as tool_use
 _SAMPLE_BYTES = 2**16
 _NUMBERED_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\.safetensors")

@@ -72,7 +72,9 @@ class Decoder:
 
     def forward(self, batch: ForwardBatch) -> Hidden:
         x = self._inputs(batch)
-        by_layer = self.layer_embedder(batch.tokens, x, batch.lora) if self.layer_embedder else None
+        images = batch.images
+        tokens = images.padded(batch.tokens) if images else batch.tokens
+        by_layer = self.layer_embedder(tokens, x, batch.lora) if self.layer_embedder else None
         stream = Residual(x, self.ops, self.group)
         del x  # or it would be held to the last layer
         taps = {}
@@ -85,6 +87,9 @@ class Decoder:
                 cache=None if cache is None else batch.caches[cache],
                 layer_embedding=None if by_layer is None else by_layer[:, index],
             )
+            if images and index < images.deepstack:
+                stream.value(self.final_norm)  # which adds the layer's last branch
+                stream.add_whole(images.after_layer(index, len(tokens)), None)
         last = stream.normed(self.final_norm, self.vocabulary.head.input_order)
         if len(self.layers) in batch.taps:
             taps[len(self.layers)] = stream.value(self.final_norm)
@@ -125,6 +130,8 @@ class Decoder:
 
     def _inputs(self, batch: ForwardBatch) -> torch.Tensor:
         x = self.embed(batch.tokens, batch.lora) if batch.embeddings is None else batch.embeddings
+        if batch.images:
+            x = batch.images.in_place_of(x)
         if self.position_embedding is None:
             return x
         return x + F.embedding(batch.positions, self.position_embedding)

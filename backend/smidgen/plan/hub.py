@@ -18,6 +18,7 @@ from smidgen.engine.hub_listing import RETRIED_STATUSES, list_files
 from smidgen.errors import CheckpointError, SmidgenError
 from smidgen.files.encoders import refuse_encoder_on_hub
 from smidgen.files.model_folder import (
+    PROCESSOR_FILES,
     SETTINGS_FILES,
     WEIGHT_INDEX_SUFFIX,
     read_json,
@@ -104,7 +105,7 @@ def _fill(folder: Path, repo: str, revision: str | None) -> None:
         else:
             _write_hollow(folder / name, hf_hub_url(repo, name, revision=commit))
 
-    for name in ("config.json", *names.intersection(SETTINGS_FILES)):
+    for name in ("config.json", *names.intersection((*SETTINGS_FILES, *PROCESSOR_FILES))):
         link(name)
     if MODULES in names:
         link(MODULES)

@@ -20,11 +20,12 @@ class RankPlan:
     kv_cache: int
     kv_bytes_per_token: int
     recurrent_state: int = 0
+    images: int = 0  # the encoder cache, and on a GPU the vision tower's workspace
     host_cache: int = 0  # in the host's memory, so it is in no total
 
     @property
     def beside_cache(self) -> int:
-        return self.weights + self.adapter_slots + self.state + self.workspace + self.overhead
+        return self.weights + self.adapter_slots + self.state + self.workspace + self.images + self.overhead
 
     @property
     def total(self) -> int:

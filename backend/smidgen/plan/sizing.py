@@ -15,6 +15,8 @@ from smidgen.model.heads.choice import most_drafts, own_head
 from smidgen.model.lora import slot_values
 from smidgen.model.sharding import Shard
 from smidgen.model.spec import ModelSpec
+from smidgen.model.vision.families import read_vision
+from smidgen.model.vision.spec import VisionSpec, tower_bytes
 from smidgen.ops import Ops, Target
 from smidgen.ops.estimate import AssumingSelector
 from smidgen.plan.cards import Card
@@ -27,6 +29,7 @@ from smidgen.plan.workspace import head_bytes, step_bytes
 from smidgen.runner.graphs.decode import decode_graph_sizes, verifying_sizes
 from smidgen.runner.graphs.piecewise import driver_bytes, piecewise_graph_sizes
 from smidgen.runner.host_cache.sizing import host_size, rank_bytes, staging_bytes
+from smidgen.runner.images.loading import with_room_for_an_image
 from smidgen.runner.kv_cache import CachePlan, cache_layout, draft_layout
 from smidgen.runner.limits import (
     UNMEASURED_GPU_BYTES,
@@ -91,7 +94,8 @@ class Sizing:
         self.machine = machine
         self.memory = machine.memory
         self.context = wanted_context(config, spec)
-        self.limits = step_limits_for(config, spec, card.memory if card else None)
+        vision = read_vision(config, spec, model.checkpoint.tensors)
+        self.limits = with_room_for_an_image(step_limits_for(config, spec, card.memory if card else None), vision)
         self.layout = cache_layout(
             spec, self.context, ranks=config.tensor_parallel, has_draft_model=bool(draft), has_head=bool(head)
         )
@@ -110,6 +114,8 @@ class Sizing:
         # For each rank, the bytes of its weights that are beyond doubt.
         self.surely_weights = [_surely(models) for models in ranks]
         self._ranks = [self._rank(models) for models in ranks]
+        if isinstance(vision, VisionSpec):
+            self._ranks[0] = self._with_images(self._ranks[0], vision, model)
         self.host = HostSize(0, 0, 0, 0)
         self.host_problem: ConfigError | None = None
         if config.host_cache_mib:
@@ -182,6 +188,18 @@ class Sizing:
             return need
         most = max(rank.counted + self._most_bytes(rank) for rank in self._ranks)
         return replace(need, most=_POOLING_MARGIN * most * per_byte)
+
+    def _with_images(self, rank: _Rank, vision: VisionSpec, model: ModelMetadata) -> _Rank:
+        """None of it is beyond doubt, since a worker that lacks the room serves text only."""
+        dtype = self.ops.target.dtype
+        tower = tower_bytes(model.checkpoint.tensors, dtype)
+        images = vision.cache_bytes(self.config.image_cache_mib, self.context, dtype)
+        counted = 0  # on a CPU the cache takes memory only as it fills
+        if self.machine.card:
+            images += vision.reserved_bytes(self.context, dtype, rank.plan.workspace)
+            counted = images
+        plan = replace(rank.plan, weights=rank.plan.weights + tower, images=images)
+        return replace(rank, plan=plan, counted=rank.counted + tower + counted)
 
     def _add_host_cache(self) -> None:
         of_all = CacheCosts(sum(rank.costs.block for rank in self._ranks), sum(rank.costs.slot for rank in self._ranks))

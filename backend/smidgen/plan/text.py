@@ -10,6 +10,7 @@ from smidgen.plan.report import Outcome, Plan, gib
 _ROWS = {
     "weights": "weights",
     "adapter slots": "adapter_slots",
+    "images": "images",
     "sampler state, tables": "state",
     "step workspace, graphs": "workspace",
     "context, overhead": "overhead",
@@ -75,7 +76,11 @@ def _placement(plan: Plan, gpus: tuple[tuple[int, ...], ...]) -> list[str]:
 
 def _table(plan: Plan) -> list[str]:
     """Neighbouring ranks that are alike share a column."""
-    is_used = {"recurrent_state": plan.state_slots, "host_cache": plan.host_cache_tokens}
+    is_used = {
+        "recurrent_state": plan.state_slots,
+        "host_cache": plan.host_cache_tokens,
+        "images": plan.ranks[0].images,
+    }
     rows = {name: key for name, key in _ROWS.items() if is_used.get(key, True)}
     shown = [tuple(f"{getattr(rank, key) / 2**30:.2f}" for key in rows.values()) for rank in plan.ranks]
     columns = [["GiB", *rows]]

@@ -15,6 +15,7 @@ from smidgen.files.model_folder import fingerprints
 from smidgen.model.decoder import Decoder
 from smidgen.model.lora import AdapterSlots, LoraBatch
 from smidgen.ops.lora import Packed, tiles_of
+from smidgen.runner.images.adapters import TowerAdapters
 from smidgen.runner.transfer import upload
 from smidgen.weights import Adapter
 
@@ -30,6 +31,7 @@ class Adapters:
         self._quantization = quantization
         self._fingerprints = fingerprints(folder)
         self.on_host: dict[int, Packed] = {}
+        self.for_tower: TowerAdapters | None = None  # on the rank that has one
         self._changes_head: set[int] = set()  # slots
         self._slot_of_row: dict[int, int] = {}
 
@@ -58,14 +60,21 @@ class Adapters:
         except CheckpointError as error:
             raise CheckpointError(f"adapter {' + '.join(files.name for files in message.parts)}: {error}") from None
         self.on_host[message.adapter_id] = packed
+        of_tower = self.for_tower.load(message) if self.for_tower else 0
         # torch rounds pinned memory up to a power of two.
-        return 1 << (packed.data.nbytes - 1).bit_length() if packed.data.is_pinned() else packed.data.nbytes
+        return of_tower + (
+            1 << (packed.data.nbytes - 1).bit_length() if packed.data.is_pinned() else packed.data.nbytes
+        )
 
     def drop(self, adapter_id: int) -> None:
         """It may have been refused on this rank."""
         self.on_host.pop(adapter_id, None)
+        if self.for_tower:
+            self.for_tower.drop(adapter_id)
 
     def begin(self, step: Step) -> None:
+        if self.for_tower:
+            self.for_tower.begin(step)
         for slot, adapter_id in step.installed_adapters:
             packed = self.on_host[adapter_id]
             self.slots.install(slot, packed)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from smidgen.contracts.step import SharedPrefix, Step
+from smidgen.model.images import ImageBatch
 from smidgen.ops import Prefill
 
 # Changes a batch's tokens and positions on the device, where the host does not know them yet.
@@ -29,6 +30,7 @@ class FlatBatch:
     adapter_slots: list[int] | None = None  # for each token, unless none has an adapter
     amend: Amend | None = None
     shared: list[SharedPrefix] = field(default_factory=list)
+    images: ImageBatch | None = None
     # By prefill: the place in `tokens` before which its recurrent state is copied, and the slot for that.
     snapshots: dict[int, tuple[int, int]] = field(default_factory=dict)
 

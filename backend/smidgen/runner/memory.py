@@ -73,9 +73,20 @@ def _spare_gpu_bytes(runner: Runner, fraction: float, limits: StepLimits, piecew
     draft = runner.draft_model
     free -= driver_bytes(piecewise_sizes[:-1], runner.decoder.spec, draft, has_adapters=bool(runner.adapters))
     spare = min(int(total * fraction) - torch.cuda.memory_reserved(), free) - UNMEASURED_GPU_BYTES
+    spare -= _reserved_for_images(runner)
     runner.allocate_cache(0, 0, [], [])
     torch.cuda.empty_cache()
     return spare
+
+
+def _reserved_for_images(runner: Runner) -> int:
+    """Just after the largest step."""
+    if not (runner.images and runner.images.encoder):
+        return 0
+    with_step = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    of_step = with_step - torch.cuda.memory_reserved()
+    return runner.images.spec.reserved_bytes(runner.decoder.max_context, runner.decoder.ops.target.dtype, of_step)
 
 
 def _spare_host_bytes(fraction: float, ranks: int) -> int:
@@ -114,5 +125,6 @@ def size_cache(
     )
     if size.max_context < wanted:
         cause = f"kv_cache_tokens is {config.kv_cache_tokens}" if config.kv_cache_tokens else room
+        cause += ". text_only would free the vision tower's memory" * bool(runner.images and not config.kv_cache_tokens)
         log.warning("The context is cut from %d to %d tokens: %s.", wanted, size.max_context, cause)
     return size._replace(state_slots=slots)

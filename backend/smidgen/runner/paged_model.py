@@ -8,6 +8,7 @@ from smidgen.contracts.cache import PAGE_SIZE, CacheLayout
 from smidgen.contracts.step import LAST_SAMPLED
 from smidgen.model.decoder import Decoder
 from smidgen.model.forward import Cut, ForwardBatch, Hidden, LayerCache, Recurrent
+from smidgen.model.images import ImageBatch
 from smidgen.model.lora import LoraBatch
 from smidgen.ops import Accepted, PagedBatch, StateBatch
 from smidgen.runner.adapters import Adapters
@@ -40,6 +41,9 @@ class PagedModel:
         self.state_plan = StatePlan(needs, decoder.ops.target.dtype, most_drafts)
         self._recurrent = {cache: mixer for mixer, cache in decoder.mixers if isinstance(mixer, Recurrent)}
         self.taps: tuple[int, ...] = ()  # set before the cache is allocated, since the graphs keep them
+        self.has_rope_offsets = (
+            bool(rows.short_context) and rows.short_context == decoder.spec.short_context
+        )  # likewise
         # A graph pads its step, so either all ranks use them or none.
         group = decoder.group
         self.uses_graphs = bool(group.smallest(int(decoder.ops.fit_cuda_graphs and group.fits_cuda_graphs)))
@@ -75,7 +79,7 @@ class PagedModel:
     def forward(self, batch: FlatBatch) -> Hidden:
         """A graph's result lasts only until the next batch."""
         count = len(batch.tokens)
-        decode_graphs = self._decode_graphs
+        decode_graphs = None if batch.images else self._decode_graphs
         if decode_graphs and batch.decode_tokens == count and decode_graphs.fits(count, batch.is_independent):
             self.tokens = decode_graphs.tokens
             return decode_graphs.run(batch)
@@ -97,10 +101,10 @@ class PagedModel:
         caches = self._caches(paged, states)
         slots = batch.adapter_slots
         lora = self._adapters.for_layers(slots) if self._adapters and slots else None
-        if self._piecewise_graphs and self._piecewise_graphs.fits(count):
+        if self._piecewise_graphs and self._piecewise_graphs.fits(count) and not batch.images:
             with_lora = [cache._replace(lora=lora) for cache in caches] if lora else caches
             return self._piecewise_graphs.run(tokens, with_lora, slots)
-        return self._run(tokens, caches, lora)
+        return self._run(tokens, caches, lora, images=batch.images)
 
     def absorb(self, accepted: Accepted) -> None:
         """Has each recurrent state take in the tokens that a step with drafts left standing."""
@@ -137,16 +141,18 @@ class PagedModel:
         caches: list[LayerCache],
         lora: LoraBatch | None,
         cut: Cut | None = None,
+        images: ImageBatch | None = None,
     ) -> Hidden:
         paged = caches[0].batch
         rope_positions = None
-        if self._rows.short_context and self._rows.short_context == self.decoder.spec.short_context:
+        if self.has_rope_offsets:
             rope_positions = paged.positions + self._rows.rope_offsets.index_select(0, paged.rows)
         batch = ForwardBatch(
             tokens=torch.where(tokens == LAST_SAMPLED, self._rows.last_tokens.index_select(0, paged.rows), tokens),
             positions=paged.positions,
             caches=caches,
             rope_positions=rope_positions,
+            images=images,
             lora=lora,
             taps=self.taps,
             cut=cut,

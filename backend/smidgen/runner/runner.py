@@ -8,11 +8,13 @@ from smidgen.contracts.cache import PAGE_SIZE, CacheLayout
 from smidgen.contracts.step import PrefillCosts, Step, StepCosts
 from smidgen.model.decoder import Decoder
 from smidgen.model.forward import Hidden
+from smidgen.model.vision.families import TextOnly
 from smidgen.ops import Accepted
 from smidgen.runner.adapters import Adapters
 from smidgen.runner.batch import Amend, FlatBatch
 from smidgen.runner.graphs.decode import DecodeSizes, verifying_sizes
 from smidgen.runner.host_cache.copies import HostCache
+from smidgen.runner.images.steps import Images
 from smidgen.runner.kv_cache import draft_layout
 from smidgen.runner.paged_model import PagedModel
 from smidgen.runner.pooler import Pooler
@@ -76,6 +78,8 @@ class Runner:
         self.blocks = 0  # of the KV cache
         self.state_slots = 0
         self.host_cache: HostCache | None = None
+        self.images: Images | None = None
+        self.text_only = TextOnly()  # without them
         self._verifying: tuple[torch.Tensor, torch.Tensor] | None = None  # the rows and starts of runs with drafts
         self.costs: StepCosts | None = None  # for speculation, once they have been measured
         self.prefill_costs: PrefillCosts | None = None  # likewise, where prompts are chunked by their delay
@@ -102,6 +106,18 @@ class Runner:
     @property
     def cache_bytes(self) -> int:
         return self.blocks * self.block_bytes + self.state_slots * self.model.state_plan.slot_bytes
+
+    def take_images(self, images: Images | TextOnly) -> None:
+        """Before the cache is allocated."""
+        if isinstance(images, Images):
+            self.images = images
+            self.model.has_rope_offsets |= bool(images.spec.rope_sections)
+        else:
+            self.images = None
+            self.text_only = images
+        if self.adapters:
+            encoder = self.images.encoder if self.images else None
+            self.adapters.for_tower = encoder.adapters if encoder else None
 
     def allocate_cache(
         self, blocks: int, state_slots: int, decode_sizes: list[int], piecewise_sizes: list[int]
@@ -134,6 +150,8 @@ class Runner:
         if self.adapters:
             self.adapters.begin(step)
             batch.adapter_slots = self.adapters.slots_of(step)
+        if self.images:
+            batch.images = self.images.begin(step, self._rows.rope_offsets)
         # A new request may share a page whose last key this very step writes.
         may_share = step.admitted and any(start % PAGE_SIZE == PAGE_SIZE - 1 for start in step.starts)
         batch.is_independent = not (step.drafts or may_share)
@@ -141,6 +159,7 @@ class Runner:
         if step.drafts and step.drafts.previous:
             batch.amend = self._with_drafts(drafted, step.drafts.are_masked)
         self.hidden = self.model.forward(batch)
+        batch.images = None  # or their features would be held until the next step
 
     def sample(self, step: Step, masks: AwaitMasks | None = None) -> PendingResult:
         """Follows `forward` of the same step."""

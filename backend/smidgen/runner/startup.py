@@ -1,5 +1,6 @@
 """From a config to a runner that is ready: device, kernels, weights, cache and graphs."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -7,10 +8,12 @@ import torch
 
 from smidgen.checkpoint import Checkpoint
 from smidgen.contracts.messages import Load, Progress, Ready
+from smidgen.errors import ConfigError, EngineError
 from smidgen.model.config_json import read_spec
 from smidgen.model.heads.choice import choose_head, most_drafts
 from smidgen.model.lora import AdapterSlots
 from smidgen.model.spec import ModelSpec
+from smidgen.model.vision.families import read_vision
 from smidgen.ranks.group import Group
 from smidgen.runner.adapters import Adapters
 from smidgen.runner.device import choose_device
@@ -19,6 +22,7 @@ from smidgen.runner.graphs.piecewise import piecewise_graph_sizes
 from smidgen.runner.host_cache.copies import HostCache
 from smidgen.runner.host_cache.memory import check_free_memory, take_memory
 from smidgen.runner.host_cache.sizing import host_size, rank_bytes, staging_bytes
+from smidgen.runner.images.loading import NO_ROOM, load_images, log_text_only, with_room_for_an_image
 from smidgen.runner.kv_cache import cache_layout
 from smidgen.runner.limits import (
     CacheCosts,
@@ -49,10 +53,15 @@ def start_runner(
     group = group or Group(choose_device(config))
     spec.check_ranks(group.size)
     limits = StepLimits(*map(group.smallest, step_limits_for(config, spec, gpu_bytes_of(group.device))))
-    target = target_for(config, group.device, choose_dtype(config, spec, group), limits.tokens)
     checkpoint = Checkpoint(load.folder, config.quantization, group.device)
+    vision = read_vision(config, spec, checkpoint.tensors)
+    limits = with_room_for_an_image(limits, vision)
+    target = target_for(config, group.device, choose_dtype(config, spec, group), limits.tokens)
     if vet:
         vet(load, spec, checkpoint, group.device)
+    images = load_images(
+        vision, config, checkpoint, group=group, dtype=target.dtype, max_context=context, report=report
+    )
     head = choose_head(config, spec, checkpoint, load.draft_folder)
     loaded = [
         load_decoder(load, spec, checkpoint, target=target, group=group, max_context=context, report=report, head=head)
@@ -67,9 +76,12 @@ def start_runner(
 
     report(Progress("sizing the cache", 0, 1))
     runner = _runner_for(load, loaded, limits)
+    runner.take_images(images)
+    del images  # the runner may have to give them up
     if config.host_cache_mib:  # first, so that the KV cache is sized beside it
         runner.host_cache = _host_cache_for(runner, load, report)
-    size = _allocate_cache(runner, load, limits, report)
+    size = _allocate_cache_beside_images(runner, load, limits, report)
+    log_text_only(runner.text_only, group)
     if runner.host_cache:
         pages = [stack for model in runner.models for stack in model.cache_plan.stacks]
         runner.host_cache.attach(pages, runner.model.state_plan.stacks)
@@ -115,6 +127,15 @@ def _host_cache_for(runner: Runner, load: Load, report: Report) -> HostCache:
     return HostCache(size, take_memory(rank_bytes(size, own), runner.device, report), staging)
 
 
+def _allocate_cache_beside_images(runner: Runner, load: Load, limits: StepLimits, report: Report) -> CacheSize:
+    """A model that has room only without its vision tower still serves text."""
+    if runner.images:
+        with contextlib.suppress(ConfigError, EngineError):
+            return _allocate_cache(runner, load, limits, report)
+        runner.take_images(NO_ROOM)
+    return _allocate_cache(runner, load, limits, report)
+
+
 def _allocate_cache(runner: Runner, load: Load, limits: StepLimits, report: Report) -> CacheSize:
     """With the graphs."""
     largest_step = min(limits.tokens, limits.requests * runner.decoder.max_context)
@@ -151,10 +172,12 @@ def _ready(runner: Runner, loaded: list[Loaded], quantization: str, size: CacheS
         kv_cache_blocks=runner.blocks,
         kv_bytes_per_token=kv_bytes,
         window_shares={window: nbytes / kv_bytes for window, nbytes in by_window.items()},
-        weight_bytes=sum(each.decoder.nbytes for each in loaded),
+        weight_bytes=sum(each.decoder.nbytes for each in loaded) + (runner.images.nbytes if runner.images else 0),
         step_weight_bytes=served.step_bytes,
         pooled_width=served.pooling_head.width if served.pooling_head else 0,
         kernels=served.ops.kernels,
+        images=runner.images.spec.images if runner.images else None,
+        why_no_images=runner.text_only.cause,
         fallbacks=[cause for selector in selectors for cause in selector.fallbacks],
         compile_seconds=compiled_ahead + sum(selector.compile_seconds for selector in selectors),
         self_test_seconds=sum(selector.test_seconds for selector in selectors),

@@ -23,6 +23,7 @@ from smidgen.contracts.step import LAST_SAMPLED, NO_ADAPTER, Admission, Step, St
 from smidgen.scheduler.adapter_slots import SlotPool
 from smidgen.scheduler.budget import Budget, DelayLimit
 from smidgen.scheduler.cache.manager import CacheManager, Hit
+from smidgen.scheduler.images import chunk_end
 from smidgen.scheduler.policy import FairPolicy, Shortage
 from smidgen.scheduler.sequence import NO_ROW, Sequence
 from smidgen.scheduler.sharing import Sharing
@@ -234,13 +235,16 @@ class Scheduler:
         self._policy.end_step(shortage)
 
     def _prefill(self, sequence: Sequence, budget: Budget, step: Step, runs: Runs) -> int:
-        """Returns how many tokens it got: none, if others can run while its pages come from the host cache."""
+        """Returns how many tokens it got: none, if it waits for the host cache, or for room for a whole image."""
         is_last = not (self._policy.has_line and self._free_rows)
         wanted = len(sequence.tokens) - sequence.computed
         end = sequence.computed + budget.chunk(sequence.computed, wanted, is_last=is_last)
+        if images := sequence.request.images:
+            end = chunk_end(images, sequence.computed, end, sequence.computed + budget.spare_tokens)
+            step.images[sequence.row] = images
         if end > sequence.capacity:  # it was admitted just now, with room for this
             self._cache.allocate(sequence, end, step)
-        if runs and self._cache.is_copying(sequence):
+        if end == sequence.computed or (runs and self._cache.is_copying(sequence)):
             return 0
         count = runs[sequence] = self._cache.plan_prefill(sequence, end - sequence.computed, step)
         budget.spend(sequence.computed, count)

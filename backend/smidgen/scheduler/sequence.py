@@ -8,6 +8,7 @@ from array import array
 from smidgen.contracts.cache import PAGE_SIZE
 from smidgen.contracts.messages import Submit
 from smidgen.contracts.step import NO_ADAPTER
+from smidgen.scheduler.images import keys_between
 from smidgen.scheduler.proposers import Proposer
 
 NO_ROW = -1
@@ -74,8 +75,10 @@ class Sequence:
         """Names a page by the tokens that it depends on. The hash is cryptographic: no prompt can pose as another."""
         while len(self._keys) <= index + 1:
             start = (len(self._keys) - 1) * PAGE_SIZE
-            tokens = array("i", self.tokens[start : start + PAGE_SIZE + self._lookahead])
-            self._keys.append(hashlib.blake2b(self._keys[-1] + tokens.tobytes(), digest_size=32).digest())
+            tokens = array("i", self.tokens[start : start + PAGE_SIZE + self._lookahead]).tobytes()
+            if self.request.images:
+                tokens += keys_between(self.request.images, start, start + PAGE_SIZE)
+            self._keys.append(hashlib.blake2b(self._keys[-1] + tokens, digest_size=32).digest())
         return self._keys[index + 1]
 
     def _name_pages_anew(self) -> None:

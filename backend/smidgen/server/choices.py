@@ -38,6 +38,7 @@ def copy_of(request: Request, seeds_on: int = 0) -> Request:
     """One that a hook may change, ids and all."""
     other = copy.copy(request)
     other.prompt_ids = copy.copy(request.prompt_ids)
+    other.images = copy.copy(request.images)
     seed = request.sampling.seed
     if seeds_on and seed is not None:
         other.sampling = request.sampling.replace(seed=seed + seeds_on)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from smidgen.contracts.config import VersionedConfig
 from smidgen.contracts.messages import Ready
 from smidgen.contracts.request import Delta, Request
-from smidgen.errors import ConfigError, InvalidRequest, NotReady, SmidgenError
+from smidgen.errors import ConfigError, InvalidRequest, NotReady, Overloaded, SmidgenError
 from smidgen.server import sdk
 from smidgen.server.answer_size import LogprobBudget
 from smidgen.server.monitoring.traffic import Record, Traffic
 from smidgen.server.places import Places
 from smidgen.server.predictor import Headers, Predictor
-from smidgen.server.status import NotFound, Overloaded, log_unexpected
+from smidgen.server.status import NotFound, log_unexpected
 from smidgen.server.transport.drain import Drain
 from smidgen.server.transport.limits import Intake
 

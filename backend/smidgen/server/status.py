@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from grpc import StatusCode
 
-from smidgen.errors import InvalidRequest, NotReady, SmidgenError
+from smidgen.errors import InvalidRequest, NotReady, Overloaded, SmidgenError
 from smidgen.server import sdk
 from smidgen.system import logs
 
@@ -32,10 +32,6 @@ class TooLarge(SmidgenError):
 
 class TooSlow(SmidgenError):
     """The caller took too long to send or to read."""
-
-
-class Overloaded(SmidgenError):
-    """There is no room for the request now."""
 
 
 class Unsupported(SmidgenError):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from smidgen.contracts.messages import DropAdapter, Load, Outputs, Stats
+from smidgen.contracts.messages import DropAdapter, Load, Outputs, Stats, Submit
 from smidgen.contracts.step import Step
 from smidgen.plan.in_worker import check_plan
 from smidgen.ranks.group import Group
@@ -59,6 +59,13 @@ class Loop:
         self.grammars: Grammars | None = None
         self._pending: PendingResult | None = None
 
+    def submit(self, request: Submit, deliver: Callable[[Outputs], None]) -> None:
+        if request.images and (cause := self._why_no_images(request)):
+            self.abort(request.request_id)  # for its grammar
+            deliver(Outputs(refused={request.request_id: f"the request has an image, but {cause}"}))
+        else:
+            self.scheduler.submit(request)
+
     def abort(self, request_id: int) -> None:
         self.scheduler.abort(request_id)
         if self.grammars:
@@ -92,6 +99,11 @@ class Loop:
         if step:
             self._pending = self.runner.sample(step, self._masks(step, deliver))
         return step is not None
+
+    def _why_no_images(self, request: Submit) -> str | None:
+        if not (self.runner.images and self.runner.images.encoder):  # the engine goes by the first replica
+            return self.runner.text_only.cause
+        return self.runner.images.encoder.adapters.refusals.get(request.adapter.adapter_id) if request.adapter else None
 
     def _masks(self, step: Step, deliver: Callable[[Outputs], None]) -> AwaitMasks | None:
         """They need the last step's tokens, and are made while the device runs this step and the host queues more."""

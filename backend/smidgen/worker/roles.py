@@ -6,6 +6,7 @@ import os
 
 import torch
 
+from smidgen.contracts.images import DropPixels, HoldPixels
 from smidgen.contracts.messages import Abort, AskStats, DropAdapter, Load, Progress, Ready, Submit, Vocabulary
 from smidgen.contracts.step import Step
 from smidgen.ops.late_compiles import report_late_compiles
@@ -61,18 +62,20 @@ def _lead(engine: EngineLink, loop: Loop) -> None:
 def _obey(message: object, engine: EngineLink, loop: Loop) -> None:
     match message:
         case Submit(grammar=None) as request:
-            loop.scheduler.submit(request)
+            loop.submit(request, engine.send)
         case Submit() as request:
             assert loop.grammars
             loop.grammars.compile(request, engine.inbox.put)
         case Compiled() as grammar if loop.grammars and loop.grammars.follow(grammar, engine.send):
-            loop.scheduler.submit(grammar.request)
+            loop.submit(grammar.request, engine.send)
         case Vocabulary() as vocabulary:
             loop.grammars = Grammars(vocabulary, loop.runner.device)
         case Abort(request_id):
             loop.abort(request_id)
         case DropAdapter() as drop:
             loop.drop_adapter(drop)
+        case HoldPixels() | DropPixels() if loop.runner.images and loop.runner.images.encoder:
+            loop.runner.images.encoder.note(message)
         case AskStats():
             engine.send(loop.scheduler.stats())
 

@@ -89,8 +89,8 @@ def test_settings_and_tools_are_passed_on():
         ({"messages": []}, "messages: .* at least 1"),
         ({"messages": [{"role": "user", "content": []}]}, "messages must have some content"),
         (
-            {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
-            "messages.0.content.0: .*'image'.* text only",
+            {"messages": [{"role": "user", "content": [{"type": "document"}]}]},
+            "messages.0.content.0: .*'document'.* only text and images",
         ),
         ({"messages": [{"role": "user", "content": [CALL]}]}, "messages.0: the role user cannot have a tool_use block"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools.0: .* no hosted tools"),

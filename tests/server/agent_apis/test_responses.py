@@ -83,7 +83,7 @@ def test_settings_and_tools_are_passed_on():
         ({"tools": [CLOCK | {"tools": [{"type": "custom"}]}]}, "tools.0.*tools.0: .*'custom'.* only functions"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice: .*'file_search'.* no hosted tools"),
         ({"tool_choice": "always"}, "tool_choice.*'none', 'auto' or 'required'"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "content.0: .*'input_image'.* text only"),
+        ({"input": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "content.0: .*'input_audio'.* no audio"),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "call_id: field required"),
         ({"input": [{"type": ["message"]}]}, "input.0: .* not supported"),
         ({"input": ["Hi"]}, "input.0: must be a JSON object"),

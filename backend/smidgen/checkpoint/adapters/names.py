@@ -25,6 +25,10 @@ def keys_for_text(keys: Collection[str], embedding: str, idle: Collection[str]) 
     return [key for key in running if not (_is_multimodal(embedding) and _NOT_FOR_TEXT.match(key))]
 
 
+def keys_for_images(keys: Collection[str]) -> list[str]:
+    return [key for key in keys if (found := _NOT_FOR_TEXT.match(key)) and "audio" not in found[0]]
+
+
 def trained_names(modules: Collection[str], keys: Collection[str], embedding: str) -> dict[str, str]:
     """Each module's name in the model that the adapter was trained on, which its keys and patterns use."""
     names = _multimodal_names(modules, keys) if _is_multimodal(embedding) else {name: name for name in modules}

@@ -2,18 +2,20 @@
 
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 
 import torch
 
 from smidgen.checkpoint.adapters.experts import MIXTRAL_NAMES, ExpertModules
-from smidgen.checkpoint.adapters.names import PREFIX, keys_for_text, trained_names
+from smidgen.checkpoint.adapters.names import PREFIX, keys_for_images, keys_for_text, trained_names
 from smidgen.checkpoint.adapters.settings import AdapterSettings
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.safetensors_bytes import load_floats
 from smidgen.checkpoint.tensors import FLOATS, is_finite
 from smidgen.checkpoint.zeroed import find_damage
+from smidgen.contracts.config import MAX_ADAPTER_RANK
 from smidgen.contracts.messages import AdapterFiles
 from smidgen.errors import CheckpointError
 from smidgen.weights.lora import Adapter, Lora
@@ -78,6 +80,25 @@ def read_adapter(
         if not (is_tied and name in loras):
             reader.check_targeted(module, is_targeted, has_tensors=name in loras)
     return Adapter(loras, copies)
+
+
+def read_tower_loras(files: AdapterFiles, shape_of: Callable[[str], tuple[int, int] | None]) -> dict[str, Lora]:
+    """What `read_adapter` leaves out for the vision tower, by the adapter's names for its linear layers."""
+    settings = parse_json(AdapterSettings, files.settings, f"adapter {files.name}: adapter_config.json")
+    reader = _Reader(files, settings, MAX_ADAPTER_RANK, 0)
+    reader.unread = {key: reader.unread[key] for key in keys_for_images(reader.unread)}
+    loras = {}
+    for up_key in [key for key in reader.unread if key.endswith(_LINEAR_PAIR[1])]:
+        holder = up_key.removesuffix(_LINEAR_PAIR[1])
+        module = holder.removeprefix(PREFIX).rstrip(".")
+        if not (settings.use_dora or reader.unread[up_key].any()):  # it was trained on text alone
+            reader.unread.pop(up_key)
+            reader.unread.pop(holder + _LINEAR_PAIR[0], None)
+        elif (shape := shape_of(module)) and (lora := reader.lora(module, *shape)):
+            loras[module] = replace(lora, unscaled_up=None)
+    if reader.unread:
+        raise reader.error(f"tensor {min(reader.unread)} is no LoRA of a linear layer in the vision tower")
+    return loras
 
 
 class _Reader:

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from smidgen.compat.effect import Effect, api_keys
-from smidgen.compat.vllm import pooling, rules, speculation
+from smidgen.compat.vllm import images, pooling, rules, speculation
 from smidgen.compat.vllm.pooling import EDIT_CONFIG
 from smidgen.compat.vllm.rules import Rule, refused, same_as, sets, sets_size, unless_given, unneeded
 from smidgen.compat.vllm.values import Arguments, words
@@ -70,17 +70,27 @@ _ENGINE: dict[str, Rule] = {
     "tool_call_parser tool_parser_plugin": unneeded("reasoning and tool calls are recognised from the chat template"),
     "structured_outputs_config": rules.structured_outputs,
     "guided_decoding_backend": unneeded("llguidance is the only backend"),
-    # Images, audio and video. They bear only on requests that are refused, so a model's text is served all the same.
-    "allowed_local_media_path allowed_media_domains* default_mm_loras disable_chunked_mm_input? "
-    "disable_mm_preprocessor_cache? ec_events_config ec_manager_config ec_transfer_config enable_mm_embeds? "
-    "enable_shm_tensor_arena? enable_tower_connector_lora? encoder_cache_size interleave_mm_strings? "
-    "language_model_only? limit_mm_per_prompt media_io_kwargs mm_device_do_normalize? mm_encoder_attn_backend "
+    # Images, audio and video
+    "language_model_only?": sets("text_only"),
+    "limit_mm_per_prompt": images.limits,
+    "allowed_media_domains*": images.hosts,
+    "mm_processor_kwargs": images.processor_settings,
+    "allowed_local_media_path": unneeded("a request cannot name a file, so send the image itself"),
+    "default_mm_loras": unneeded("a request names its adapter, or gets default_adapter"),
+    "enable_tower_connector_lora?": unneeded("an adapter's tensors for the vision tower are always applied"),
+    "enable_mm_embeds?": unneeded("an image must come as a file, and not as embeddings"),
+    "trust_request_mm_kwargs?": unneeded("a request cannot change how its images are processed"),
+    "interleave_mm_strings?": unneeded("an image always keeps its place among a message's texts"),
+    "encoder_cache_size": unneeded("--image-cache-mib sets the size of the encoder cache"),
+    "media_io_kwargs": unneeded("images are read as transformers reads them, and audio and video are refused"),
+    "video_pruning_method video_pruning_rate": unneeded("a request with audio or video is refused"),
+    "disable_chunked_mm_input? disable_mm_preprocessor_cache? ec_events_config ec_manager_config ec_transfer_config "
+    "enable_shm_tensor_arena? mm_device_do_normalize? mm_encoder_attn_backend "
     "mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_every_wrap? "
     "mm_encoder_fp8_scale_save_margin mm_encoder_fp8_scale_save_path mm_encoder_tp_mode mm_hasher_algorithm "
-    "mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type mm_processor_device mm_processor_kwargs "
-    "mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc skip_mm_profiling? "
-    "trust_request_mm_kwargs? video_pruning_method video_pruning_rate": unneeded(
-        "only text is served, and a request with an image, audio or video is refused"
+    "mm_ipc_gpu_memory_gb mm_processor_cache_gb mm_processor_cache_type mm_processor_device "
+    "mm_shm_cache_buffer_name mm_shm_cache_max_object_size_mb mm_tensor_ipc skip_mm_profiling?": unneeded(
+        "it tunes how vLLM processes and encodes images"
     ),
     # Devices
     "tensor_parallel_size": rules.tensor_parallel,

@@ -14,6 +14,7 @@ from smidgen.model.families.nemotron import NemotronH
 from smidgen.model.families.phi import Phi3
 from smidgen.model.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from smidgen.model.families.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
+from smidgen.model.families.qwen3_vl import Qwen3Vl, Qwen3VlMoe
 from smidgen.model.families.starcoder import GptBigCode, StarCoder2
 
 # By model_type.
@@ -33,6 +34,8 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_vl": Qwen3Vl,
+    "qwen3_vl_moe": Qwen3VlMoe,
     "qwen3_next": Qwen3Next,
     "qwen3_5": Qwen35,
     "qwen3_5_text": Qwen35,
@@ -55,7 +58,17 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma4_unified_text": Gemma4Unified,
 }
 # Those whose language model has its keys in text_config.
-MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "kimi_k25", "mistral3", "qwen3_5", "qwen3_5_moe")
+MULTIMODAL = (
+    "gemma3",
+    "gemma4",
+    "gemma4_unified",
+    "kimi_k25",
+    "mistral3",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+)
 # Of those, the ones that may hold several kinds of language model: the family for each model_type of text_config.
 TEXT_FAMILIES: dict[str, dict[str, type[Family]]] = {
     "mistral3": {"mistral": MistralWithVision, "ministral": MistralWithVision, "ministral3": Ministral3WithVision},

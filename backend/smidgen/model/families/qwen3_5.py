@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from smidgen.model.families.family import FULL, QK_NORMS, Family, only
+from smidgen.model.families.qwen3_vl import for_text
 from smidgen.model.layers import AttentionSpec, FeedForwardSpec, GatedDeltaSpec, MixerSpec, MlpSpec, MoeSpec
 from smidgen.model.mtp import MtpNames, MtpSpec
 from smidgen.model.rope import Rope
@@ -13,7 +14,6 @@ from smidgen.model.spec import ModelSpec, Names
 from smidgen.ops.gated_delta import DeltaShape
 
 _UNUSED = ("model.visual.", "mtp.")  # the vision tower, and the head that drafts
-_OF_IMAGES = ("mrope_section", "mrope_interleaved")  # for text, that rope is the plain one
 MTP_NAMES = MtpNames(
     root="mtp",
     layer="layers.0",
@@ -76,8 +76,7 @@ class Qwen35(Family):
         return replace(model, names=(Names(root="model.language_model", unused=_UNUSED), Names(unused=_UNUSED)))
 
     def read_rope(self, theta: float, *sections: dict[str, Any]) -> Rope:
-        for_text = [{key: value for key, value in section.items() if key not in _OF_IMAGES} for section in sections]
-        return super().read_rope(theta, *for_text)
+        return super().read_rope(theta, *for_text(sections))
 
     def check_rope(self, rope: Rope) -> None:
         if rope.rope_type == "longrope":

@@ -9,6 +9,7 @@ import torch
 from smidgen.checkpoint import Axis
 from smidgen.contracts.cache import FullKV, WindowKV
 from smidgen.model.forward import ForwardBatch, KVNeed, LayerCache
+from smidgen.model.images import ImageBatch
 from smidgen.model.layers.qk_norm import NormAcrossHeads
 from smidgen.model.rope import Rope
 from smidgen.model.sharding import Heads, RankLimit, Shard, indices, scaled, span
@@ -133,6 +134,7 @@ class Attention:
             sinks=bool(spec.sinks),
         )
         self._options = shape.options
+        self._is_windowed = bool(spec.window)  # even if no sequence can fill it
         self._kernels = AttentionKernels.bind(loader.ops.selector, shape)
         self._gate_output = loader.ops.selector.choose(OUTPUT_GATE, shape, shape) if spec.has_output_gate else None
         self._rope_table = loader.rope(tensors.rope)
@@ -180,20 +182,32 @@ class Attention:
         if self._kernels.rope_and_attend and cache.batch.distinct_rows:
             return self._kernels.rope_and_attend(*of_rope, self._scoring)
         queries = self._kernels.rope_and_store(*of_rope)
+        if batch.images:
+            return self._attend_with_images(queries, batch.images, cache)
         return batch.cut(self, (queries,)) if batch.cut else self.core((queries,), cache)
+
+    def _attend_with_images(self, queries: torch.Tensor, images: ImageBatch, cache: LayerCache) -> torch.Tensor:
+        attended = self.core((queries,), cache)
+        of_attention = (queries, *cache.tensors, self._cache_scales, cache.batch, self._scoring)
+        for block in images.windowed_blocks if self._is_windowed else images.full_blocks:
+            attended[block.places] = block.attend(self._kernels.attend, *of_attention)
+        return attended
 
     def _rope_arguments(self, projected: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> tuple[Any, ...]:
         qkv = projected[:, math.prod(self.core_output) :].contiguous() if self._gate_output else projected
         if self._norm_across_heads:
             qkv = self._norm_across_heads(qkv)
         rope_positions = batch.positions if batch.rope_positions is None else batch.rope_positions
+        rope_table = self._rope_table
+        if batch.images:
+            rope_table, rope_positions = batch.images.rotation(rope_table, rope_positions)
         return (
             qkv,
             self._qk_norm,
             *cache.tensors,
             self._cache_scales,
             cache.batch,
-            self._rope_table,
+            rope_table,
             rope_positions,
             self._options,
         )

@@ -26,14 +26,24 @@ _counting = ThreadPoolExecutor(1, "smidgen-counting")  # tokenizing takes over 1
 async def prepare(chat: ChatRequest, target: ResolvedModel) -> PreparedChat:
     engine = target.predictor.engine
     engine.check_task("generate")  # before its template is blamed
-    work = functools.partial(preparing.prepare, chat, engine.tokenizer, engine.config, target.adapter)
+    work = functools.partial(
+        preparing.prepare, chat, engine.tokenizer, engine.config, target.adapter, engine.images.refusal
+    )
     return await rendering.on_thread(work, chat.messages)
 
 
 async def count_tokens(chat: ChatRequest, target: ResolvedModel) -> int:
     """Of its prompt, before any hook. They may be more than the model's context."""
-    prompt = (await prepare(chat, target)).request.prompt or ""
-    return len(await tokens_of(prompt, target.predictor.engine.tokenizer.encode_chat))
+    return len(await tokens_of_chat(chat, target))
+
+
+async def tokens_of_chat(chat: ChatRequest, target: ResolvedModel) -> list[int]:
+    engine = target.predictor.engine
+    request = (await prepare(chat, target)).request
+    tokenize = functools.partial(tokens_of, encode=engine.tokenizer.encode_chat)
+    if request.images:
+        return await engine.images.counted(request, tokenize, engine.info.max_context)
+    return await tokenize(request.prompt or "")
 
 
 async def tokens_of(text: str, encode: Encode) -> list[int]:

@@ -48,6 +48,17 @@ def prints_any_role(tokenizer: Tokenizer, has_tools: bool) -> bool:
         return False
 
 
+def prints_images(tokenizer: Tokenizer, has_tools: bool, role: str) -> bool:
+    def rendered(content: Content) -> str:
+        return tokenizer.render_chat(_chat(role, content, "Hello"), [_TOOL] if has_tools else None)
+
+    try:
+        with_image = rendered([*_PARTS[:1], {"type": "image"}])
+        return "probe-key" not in with_image and with_image != rendered(_PARTS[:1])
+    except InvalidRequest:
+        return False
+
+
 def _probe(tokenizer: Tokenizer, has_tools: bool, role: str) -> Shapes:
     if not _READS_A_PART.search(tokenizer.chat_template(has_tools)):
         return Shapes(string=True, one_part=False, several_parts=False)

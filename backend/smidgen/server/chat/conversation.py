@@ -8,7 +8,9 @@ from typing import Any
 from smidgen.contracts.template_variables import NOT_VARIABLES
 from smidgen.engine.text.tokenizer import Tokenizer
 from smidgen.errors import InvalidRequest
+from smidgen.server.chat import images
 from smidgen.server.chat.content_shapes import Content, Shapes, prints_any_role, shapes_of
+from smidgen.server.chat.images import TEXT_AND_IMAGES
 from smidgen.server.transport.http_endpoint import Json
 from smidgen.server.transport.settings import merge_settings
 
@@ -18,7 +20,8 @@ _MOST_CUSTOM_ROLES = 64
 _TEXT_PARTS = ("text", "refusal")  # each has its text under its type's name
 
 
-def for_template(messages: list[Json], tokenizer: Tokenizer, has_tools: bool) -> list[Json]:
+def for_template(messages: list[Json], tokenizer: Tokenizer, has_tools: bool, no_images: str | None) -> list[Json]:
+    """`no_images` says why the model takes none. An image's part still has its source."""
     template = tokenizer.chat_template(has_tools)
     own_roles = set(re.findall(r"""role\W{0,2} *[=!]= *['"](\w+)['"]""", template))
     named = {role for message in messages if isinstance(role := message.get("role"), str)}
@@ -26,6 +29,8 @@ def for_template(messages: list[Json], tokenizer: Tokenizer, has_tools: bool) ->
     custom_roles = {role for role in others if _is_custom_role(role, tokenizer, has_tools)}
     own_roles |= custom_roles
     checked = [_message(message, f"messages.{place}", own_roles) for place, message in enumerate(messages)]
+    if any(images.parts_of(message["content"]) for message in checked):
+        checked = images.where_printed(checked, tokenizer, has_tools, no_images)
     roles = {message["role"] for message in checked}
     shapes = {role: shapes_of(tokenizer, has_tools, "user" if role in custom_roles else role) for role in roles}
     return [message | {"content": _shaped(message["content"], shapes[message["role"]])} for message in checked]
@@ -36,7 +41,7 @@ def shaped(text: str, tokenizer: Tokenizer, has_tools: bool, role: str) -> Conte
 
 
 def text_of(content: Content) -> str:
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content if "text" in part)
 
 
 def template_options(variables: Json, add_generation_prompt: bool | None, continue_final_message: bool | None) -> Json:
@@ -87,14 +92,16 @@ def content_of(message: Json, where: str) -> Content:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise InvalidRequest(f"{where} must be a string or a list of text parts, not {reprlib.repr(content)}")
+        raise InvalidRequest(f"{where} must be a string or a list of parts, not {reprlib.repr(content)}")
     return [_part(part, f"{where}.{place}") for place, part in enumerate(content)]
 
 
 def _part(part: Any, where: str) -> Json:
     kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "image_url":
+        return images.part_from(part, where)
     if kind not in _TEXT_PARTS:
-        raise InvalidRequest(f"{where}.type must be text, not {reprlib.repr(kind)}: models are served for text only")
+        raise InvalidRequest(f"{where}.type must be text or image_url, not {reprlib.repr(kind)}: {TEXT_AND_IMAGES}")
     text = part.get(kind)
     if not isinstance(text, str):
         raise InvalidRequest(f"{where}.{kind} must be a string, not {reprlib.repr(text)}")
@@ -105,7 +112,7 @@ def _shaped(content: Content, shapes: Shapes) -> Content:
     """As it was sent, unless the template prints only another shape."""
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if shapes.one_part and not shapes.string else content
-    if shapes.several_parts or (shapes.one_part and len(content) == 1):
+    if images.parts_of(content) or shapes.several_parts or (shapes.one_part and len(content) == 1):
         return content
     if shapes.string:
         return text_of(content)

@@ -77,7 +77,8 @@ class _Labels:
         content = message["content"]
         if isinstance(content, str):
             return message | {"content": content and self._new(where, what)}
-        return message | {"content": [part | {"text": part["text"] and self._new(where, what)} for part in content]}
+        parts = [part | {"text": self._new(where, what)} if part.get("text") else part for part in content]
+        return message | {"content": parts}
 
     def function(self, holder: Json, where: str, what: str) -> Json:
         label = self._new(where, what)

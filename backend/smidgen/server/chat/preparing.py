@@ -1,15 +1,16 @@
 """From a ChatRequest to the Request that the engine runs, and the means to read its answer."""
 
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from smidgen.contracts.config import ModelConfig
+from smidgen.contracts.images import TAKES_ONLY_TEXT
 from smidgen.contracts.request import Request, WithDefaultLength
 from smidgen.contracts.sampling import SamplingParams
 from smidgen.contracts.structured import MAX_GRAMMAR_LENGTH
 from smidgen.engine.text.tokenizer import Tokenizer
 from smidgen.errors import InvalidRequest
-from smidgen.server.chat import conversation, left_out
+from smidgen.server.chat import conversation, images, left_out
 from smidgen.server.chat.formats import format_of
 from smidgen.server.chat.formats.format import ChatFormat
 from smidgen.server.chat.formats.generic import Generic
@@ -35,7 +36,13 @@ class PreparedChat:
         return Reader(style.tokenizer, parser)
 
 
-def prepare(chat: ChatRequest, tokenizer: Tokenizer, config: ModelConfig, adapter: str | None = None) -> PreparedChat:
+def prepare(
+    chat: ChatRequest,
+    tokenizer: Tokenizer,
+    config: ModelConfig,
+    adapter: str | None = None,
+    no_images: str | None = TAKES_ONLY_TEXT,
+) -> PreparedChat:
     """It can take long, so the server calls it through `answering`."""
     sampling = _sampling(chat, tokenizer.sampling_defaults, adapter)
     if not isinstance(chat.parallel_tool_calls, bool | None):
@@ -45,7 +52,8 @@ def prepare(chat: ChatRequest, tokenizer: Tokenizer, config: ModelConfig, adapte
     style = _format(tokenizer, choice)
     wishes = thinking_wishes(chat, config, style.template.source)
     shown_tools = [style.shown_tool(tool.shown) for tool in tools.values()]
-    prompt, thinking = _prompt(chat, style, shown_tools, config, wishes)
+    messages = conversation.for_template(chat.messages, tokenizer, bool(shown_tools), no_images)
+    prompt, sources, thinking = _prompt(replace(chat, messages=messages), style, shown_tools, config, wishes)
     turn = Turn(
         tools=choice.tools,
         calls=choice.calls,
@@ -56,7 +64,8 @@ def prepare(chat: ChatRequest, tokenizer: Tokenizer, config: ModelConfig, adapte
         thinking_budget=_enforced_budget(wishes.budget, sampling, is_default=chat.thinking_budget is None),
     )
     style.parser_type.check(turn)
-    return PreparedChat(Request(prompt, sampling=_for_turn(sampling, style, turn), is_chat=True), style, turn)
+    request = Request(prompt, sampling=_for_turn(sampling, style, turn), is_chat=True, images=sources)
+    return PreparedChat(request, style, turn)
 
 
 def _sampling(chat: ChatRequest, defaults: Json, adapter: str | None) -> SamplingParams:
@@ -96,10 +105,10 @@ def _format(tokenizer: Tokenizer, choice: Choice) -> ChatFormat:
 
 def _prompt(
     chat: ChatRequest, style: ChatFormat, tools: list[Json], config: ModelConfig, wishes: ThinkingWishes
-) -> tuple[str, Thinking]:
-    """With where it leaves the thinking."""
+) -> tuple[str, list[str], Thinking]:
+    """Of a chat whose messages are checked. With its images, and with where it leaves the thinking."""
     tokenizer = style.tokenizer
-    messages = conversation.for_template(chat.messages, tokenizer, has_tools=bool(tools))
+    messages, sources = images.taken_out(chat.messages)
     if not tools and not style.template.shows_calls and any(message.get("tool_calls") for message in messages):
         raise InvalidRequest(
             "this model's chat template would leave out the tool_calls in messages, unless tools is given too"
@@ -118,7 +127,9 @@ def _prompt(
     if wishes.is_on is False and options["add_generation_prompt"]:
         prompt = style.without_thinking(prompt)
     begun = conversation.text_of(messages[-1]["content"]) if options.get("continue_final_message") else ""
-    return prompt, style.thinking_after(prompt, begun)
+    if sources:  # the history may have another order
+        sources = images.in_order(sources, style.history(messages, tools or None))
+    return prompt, sources, style.thinking_after(prompt, begun)
 
 
 def _for_turn(sampling: SamplingParams, style: ChatFormat, turn: Turn) -> SamplingParams:

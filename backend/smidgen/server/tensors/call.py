@@ -62,7 +62,7 @@ class InferCall:
         self.n = read_count("n", settings.pop("n", None), default=1)
         self.best_of = read_count("best_of", settings.pop("best_of", None), default=self.n)
         self._check_counts()
-        self.request = Request(text, ids, self._sampling(settings, adapter))
+        self.request = Request(text, ids, self._sampling(settings, adapter), images=_images(given["image"]))
 
         # The caller's own text, and not what preprocess makes of it.
         exclude = read_flag("exclude_input_in_output", given["exclude_input_in_output"], default=self.stream)
@@ -117,6 +117,14 @@ class InferCall:
         if "logprobs" in self._outputs:
             values["logprobs"] = [await written(lambda: _logprobs_json(delta, token_text), len(delta.top_logprobs))]
         return {name: values[name] for name in self._outputs}
+
+
+def _images(given: Any) -> list[str | bytes]:
+    """Triton's are base64, which is ASCII. Other bytes are a file itself."""
+    images = [] if given is None else given if isinstance(given, list) else [given]
+    if not all(isinstance(image, str | bytes) for image in images):
+        raise InvalidRequest(f"image must hold strings of base64, not {reprlib.repr(given)}")
+    return [image.decode() if isinstance(image, bytes) and image.isascii() else image for image in images]
 
 
 def _sampling_parameters(given: Any) -> dict[str, Any]:

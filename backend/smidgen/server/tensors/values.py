@@ -22,6 +22,7 @@ class Spec(NamedTuple):
 INPUTS = {
     "text_input": Spec("BYTES"),
     "input_ids": Spec("INT64", -1),
+    "image": Spec("BYTES", -1),
     "stream": Spec("BOOL"),
     "sampling_parameters": Spec("BYTES"),
     "exclude_input_in_output": Spec("BOOL"),
@@ -102,7 +103,7 @@ def _read(tensor: Input, specs: Mapping[str, Spec]) -> Any:
         items = data
     if len(items) != math.prod(shape):
         raise InvalidRequest(f"{name} has the shape {reprlib.repr(list(shape))} but {len(items)} elements")
-    if is_texts:
+    if is_texts and name != "image":  # which may be a file itself
         return [_as_text(name, item) for item in items]
     return items if spec.length != 1 else _as_text(name, items[0])
 
@@ -128,7 +129,7 @@ def _unpack_strings(name: str, raw: bytes) -> Iterator[bytes]:
 
 
 def _unpack(name: str, datatype: str, raw: bytes) -> list[Any]:
-    if datatype == "BYTES":  # every such input has one element
+    if datatype == "BYTES":  # every other such input has one element
         if raw[: _LENGTH.size] != _LENGTH.pack(max(0, len(raw) - _LENGTH.size)):
             raise InvalidRequest(f"{name} must hold one string: a 4-byte little-endian length, then that many bytes")
         return [raw[_LENGTH.size :]]

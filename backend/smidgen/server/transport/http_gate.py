@@ -10,7 +10,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
 from smidgen.contracts.tenant import current_tenant
-from smidgen.server.status import Overloaded, TooLarge, TooSlow, Unauthenticated
+from smidgen.errors import Overloaded
+from smidgen.server.status import TooLarge, TooSlow, Unauthenticated
 from smidgen.server.transport import limits, request_ids
 from smidgen.server.transport.access import Access
 from smidgen.server.transport.drain import Drain

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 
-from smidgen.server.status import Overloaded, TooLarge
+from smidgen.errors import Overloaded
+from smidgen.server.status import TooLarge
 
 MAX_REQUEST_BYTES = 16 * 2**20
 MAX_HEAD_BYTES = 64 * 2**10  # of an HTTP request's line and headers

@@ -111,6 +111,8 @@ class Original:
         config = read_json(self.folder / "config.json")
         if config["model_type"] not in MULTIMODAL:
             return config
+        if config["model_type"].startswith("qwen3_vl"):
+            raise CheckpointError(f"{self.name} cannot be quantized: transformers has no Qwen3-VL without its tower")
         log.info("Only the language model of %s is kept, without the vision tower.", self.name)
         outer = {key: config[key] for key in _SHARED_WITH_TEXT if config.get(key) is not None}
         spellings = (f"{config['model_type']}_text", config["text_config"].get("model_type"))

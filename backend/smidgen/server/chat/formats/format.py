@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from smidgen.engine.text.control_tokens import REASONING_TAGS
 from smidgen.engine.text.tokenizer import Tokenizer
-from smidgen.server.chat import conversation
+from smidgen.server.chat import conversation, images
 from smidgen.server.chat.formats.grammar import Grammar
 from smidgen.server.chat.formats.history import with_calls_checked, with_results_in_order
 from smidgen.server.chat.formats.parser import Parser
@@ -113,7 +113,9 @@ class ChatFormat:
         return messages
 
     def saying(self, message: Json, text: str) -> Json:
-        """The message with this text, in a shape that the template prints."""
+        """The message with this text after its images, in a shape that the template prints."""
+        if parts := images.parts_of(message.get("content", "")):
+            return message | {"content": [*parts, {"type": "text", "text": text}]}
         content = conversation.shaped(text, self.tokenizer, self.template.has_tools, message["role"])
         return message | {"content": content}
 

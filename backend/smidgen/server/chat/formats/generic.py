@@ -5,7 +5,7 @@ Nothing tells such a call from text, so one must be required. What the template 
 
 import json
 
-from smidgen.server.chat import conversation
+from smidgen.server.chat import conversation, images
 from smidgen.server.chat.formats.cursor import Step
 from smidgen.server.chat.formats.format import ChatFormat
 from smidgen.server.chat.formats.grammar import Grammar
@@ -49,9 +49,11 @@ class Generic(ChatFormat):
                 message = self.saying(message, "\n".join(filter(None, lines)))
             elif role == "tool":
                 text = f"The tool's result: {text}"
-                message = self.saying({"role": "user"}, text)
+                message = self.saying({"role": "user", "content": message["content"]}, text)
             if follows_result and message["role"] == "user":  # many templates demand that the roles alternate
-                shown[-1] = self.saying(shown[-1], f"{conversation.text_of(shown[-1]['content'])}\n\n{text}")
+                before = shown[-1]["content"]
+                both = [*images.parts_of(before), *images.parts_of(message["content"])]
+                shown[-1] = self.saying(shown[-1] | {"content": both}, f"{conversation.text_of(before)}\n\n{text}")
             else:
                 shown.append(message)
             follows_result = role == "tool"

@@ -15,7 +15,7 @@ from smidgen.server.unknown_fields import FOREIGN, OF_CHAT_APIS, ignore_unknown
 T = TypeVar("T")
 Listed = Annotated[list[T], FailFast()]  # or thousands of wrong items would make thousands of errors
 
-TEXT_ONLY = "models are served for text only"
+NO_FILES = "this server stores no files, so send the image itself"
 NO_HOSTED_TOOLS = "this server runs no hosted tools, and takes only functions that the caller runs"
 
 # Each API has its own name for the length and the form, and neither reply has log-probabilities here.

@@ -5,9 +5,10 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 from pydantic_core import PydanticCustomError
 
+from smidgen.server.chat.images import TEXT_AND_IMAGES
 from smidgen.server.protocols.agent_apis.fields import (
+    NO_FILES,
     NO_HOSTED_TOOLS,
-    TEXT_ONLY,
     Body,
     Listed,
     Options,
@@ -26,7 +27,31 @@ class TextBlock(Part):
     text: str
 
 
-_Texts = Annotated[Listed[Annotated[TextBlock, of_type("text", otherwise=TEXT_ONLY)]], or_one_string("text")]
+_Texts = Annotated[
+    Listed[Annotated[TextBlock, of_type("text", otherwise="only text can stand here")]], or_one_string("text")
+]
+
+
+class _Base64Source(Part):
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        """Its media_type is passed over: the file itself says what it is."""
+        return f"data:;base64,{self.data}"
+
+
+class _UrlSource(Part):
+    type: Literal["url"]
+    url: str
+
+
+class ImageBlock(Part):
+    type: Literal["image"]
+    source: Annotated[
+        _Base64Source | _UrlSource, Field(discriminator="type"), of_type("base64", "url", otherwise=NO_FILES)
+    ]
 
 
 class ThinkingBlock(Part):
@@ -49,7 +74,9 @@ class ToolReference(Part):
 
 
 _ResultBlock = Annotated[
-    TextBlock | ToolReference, Field(discriminator="type"), of_type("text", "tool_reference", otherwise=TEXT_ONLY)
+    TextBlock | ImageBlock | ToolReference,
+    Field(discriminator="type"),
+    of_type("text", "image", "tool_reference", otherwise=TEXT_AND_IMAGES),
 ]
 
 
@@ -93,17 +120,18 @@ class ToolChange(Part):
 
 
 _Block = Annotated[
-    TextBlock | ThinkingBlock | ToolUse | ToolResult | ToolChange,
+    TextBlock | ImageBlock | ThinkingBlock | ToolUse | ToolResult | ToolChange,
     Field(discriminator="type"),
     of_type(
         "text",
+        "image",
         "thinking",
         "redacted_thinking",
         "tool_use",
         "tool_result",
         "tool_addition",
         "tool_removal",
-        otherwise=f"{TEXT_ONLY}, and this server runs no hosted tools",
+        otherwise=f"{TEXT_AND_IMAGES}, and this server runs no hosted tools",
     ),
 ]
 

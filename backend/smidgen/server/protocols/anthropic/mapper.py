@@ -4,10 +4,11 @@ from pydantic_core import to_json
 
 from smidgen.errors import InvalidRequest
 from smidgen.server.chat.request import ChatRequest
-from smidgen.server.protocols.agent_apis.transcript import Transcript
+from smidgen.server.protocols.agent_apis.transcript import Image, Transcript
 from smidgen.server.protocols.anthropic.body import (
     CountBody,
     DefinedTool,
+    ImageBlock,
     TextBlock,
     ThinkingBlock,
     Tool,
@@ -47,7 +48,7 @@ def _is_prefill(last: Json) -> bool:
 def _messages(body: CountBody) -> list[Json]:
     transcript = Transcript()
     for instruction in body.system:
-        transcript.add_text("system", _without_billing_header(instruction.text))
+        transcript.add_part("system", _without_billing_header(instruction.text))
     last_question = max((place for place, each in enumerate(body.messages) if each.role == "user"), default=0)
     for place, message in enumerate(body.messages):
         if message.role == "system" and message.clear_at == "next_user_message" and place < last_question:
@@ -57,13 +58,15 @@ def _messages(body: CountBody) -> list[Json]:
                 case "system", ToolChange():
                     pass
                 case _, TextBlock(text=text):
-                    transcript.add_text(message.role, text)
+                    transcript.add_part(message.role, text)
+                case "user", ImageBlock(source=source):
+                    transcript.add_part("user", Image(source.url))
                 case "assistant", ThinkingBlock(thinking=text):
                     transcript.add_reasoning(text)
                 case "assistant", ToolUse() as call:
                     transcript.add_call(call.id, call.name, call.input)
                 case "user", ToolResult() as result:
-                    transcript.add_result(result.tool_use_id, _texts_of(result))
+                    transcript.add_result(result.tool_use_id, _parts_of(result))
                 case _:
                     raise InvalidRequest(f"messages.{place}: the role {message.role} cannot have a {block.type} block")
     messages = transcript.messages()
@@ -74,11 +77,11 @@ def _messages(body: CountBody) -> list[Json]:
     return messages
 
 
-def _texts_of(result: ToolResult) -> list[str]:
-    texts = [part.text for part in result.content]
-    if result.is_error:
-        texts[:1] = [" ".join(["Error:", *texts[:1]])]
-    return texts
+def _parts_of(result: ToolResult) -> list[str | Image]:
+    parts = [Image(part.source.url) if isinstance(part, ImageBlock) else part.text for part in result.content]
+    if not result.is_error:
+        return parts
+    return [f"Error: {parts[0]}", *parts[1:]] if parts and isinstance(parts[0], str) else ["Error:", *parts]
 
 
 def _without_billing_header(text: str) -> str:

@@ -47,8 +47,7 @@ async def tokenize(dataplane: DataPlane, http: Request, fields: Json) -> Json:
             encode = functools.partial(tokenizer.encode, add_special_tokens=body.add_special_tokens is not False)
             ids = await answering.tokens_of(body.prompt, encode)
         else:
-            chat = await answering.prepare(_chat(body), target)
-            ids = await answering.tokens_of(chat.request.prompt or "", tokenizer.encode_chat)
+            ids = await answering.tokens_of_chat(_chat(body), target)
     names = map(tokenizer.token_name, ids) if body.return_token_strs else None
     return {"count": len(ids), "max_model_len": engine.info.max_context, "tokens": ids, "token_strs": names}
 

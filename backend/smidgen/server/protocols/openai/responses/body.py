@@ -3,11 +3,13 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
+from pydantic_core import PydanticCustomError
 
 from smidgen.errors import InvalidRequest
+from smidgen.server.chat.images import TEXT_AND_IMAGES
 from smidgen.server.protocols.agent_apis.fields import (
+    NO_FILES,
     NO_HOSTED_TOOLS,
-    TEXT_ONLY,
     Body,
     Listed,
     Options,
@@ -29,17 +31,25 @@ class TextPart(Part):
     text: str
 
 
-def _refusal_as_text(part: Json) -> Json:
-    return {"text": part.get("refusal")} if part["type"] == "refusal" else part
+class ImagePart(Part):
+    image_url: str
+
+
+def _read_part(part: Json) -> TextPart | ImagePart:
+    if part["type"] != "input_image":
+        return TextPart.model_validate({"text": part.get("refusal")} if part["type"] == "refusal" else part)
+    if part.get("file_id") and not part.get("image_url"):
+        raise PydanticCustomError("unsupported", "file_id is not supported: {why}", {"why": NO_FILES})
+    return ImagePart.model_validate(part)
 
 
 # Validators run from the last to the first.
-_Text = Annotated[
-    TextPart,
-    BeforeValidator(_refusal_as_text),
-    of_type("input_text", "output_text", "text", "refusal", otherwise=TEXT_ONLY),
+_Part = Annotated[
+    TextPart | ImagePart,
+    BeforeValidator(_read_part),
+    of_type("input_text", "input_image", "output_text", "text", "refusal", otherwise=TEXT_AND_IMAGES),
 ]
-Content = Annotated[Listed[_Text], or_one_string("text")]
+Content = Annotated[Listed[_Part], or_one_string("text")]
 
 
 class Message(Part):

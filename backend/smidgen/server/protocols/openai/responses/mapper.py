@@ -4,13 +4,15 @@ from collections.abc import Iterator
 
 from smidgen.errors import InvalidRequest
 from smidgen.server.chat.request import ChatRequest
-from smidgen.server.protocols.agent_apis.transcript import Transcript
+from smidgen.server.protocols.agent_apis.transcript import Image, Transcript
 from smidgen.server.protocols.openai.responses.body import (
     AllowedTools,
     ChosenFunction,
+    Content,
     Function,
     FunctionCall,
     FunctionOutput,
+    ImagePart,
     Message,
     ReasoningItem,
     ResponsesBody,
@@ -41,23 +43,27 @@ def full_name(namespace: str | None, name: str) -> str:
 
 def _messages(body: ResponsesBody) -> list[Json]:
     transcript = Transcript()
-    transcript.add_text("system", body.instructions or "")
+    transcript.add_part("system", body.instructions or "")
     for item in body.input:
         match item:
             case Message():
-                for text in [part.text for part in item.content] or [""]:
-                    transcript.add_text(item.role, text)
+                for each in _parts(item.content) or [""]:
+                    transcript.add_part(item.role, each)
             case ReasoningItem():
                 for part in item.content or item.summary:
                     transcript.add_reasoning(part.text)
             case FunctionCall():
                 transcript.add_call(item.call_id, full_name(item.namespace, item.name), item.arguments)
             case FunctionOutput():
-                transcript.add_result(item.call_id, [part.text for part in item.output])
+                transcript.add_result(item.call_id, _parts(item.output))
     messages = transcript.messages()
     if not messages:
         raise InvalidRequest("input must have at least one message")
     return messages
+
+
+def _parts(content: Content) -> list[str | Image]:
+    return [Image(part.image_url) if isinstance(part, ImagePart) else part.text for part in content]
 
 
 def _settings(body: ResponsesBody) -> Json:
