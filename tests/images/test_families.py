@@ -76,6 +76,20 @@ def test_drafts_after_images(tiny, has_draft_model):
     assert core.loop.scheduler.stats().drafted_tokens
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3-vl", "gemma4"])
+def test_on_a_gpu_an_image_needs_no_variant_that_a_self_test_missed(tiny, family):
+    pytest.importorskip("triton")
+    from support.dry_gpu import dry_h100
+
+    with dry_h100() as variants:
+        core = ImageCore(tiny(family), device="cuda", max_step_tokens=48, max_batch_size=2, disable_kernels="sample")
+        tested = set(variants)
+        answers = core.run([core.prepared(prompt, images) for prompt, images in cases_for(tiny(family))[:2]])
+    assert [len(answer.token_ids) for answer in answers] == [4, 4] and core.loop.runner.model.uses_graphs
+    assert variants == tested
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", CONFIGS)
 def test_on_the_gpu(tiny, family):

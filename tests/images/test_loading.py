@@ -5,6 +5,7 @@ import dataclasses
 import json
 import shutil
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -18,6 +19,8 @@ from smidgen.plan.cards import CARDS
 from smidgen.plan.machine import Machine
 from smidgen.plan.planner import Planner, open_model
 from smidgen.runner import memory, startup
+from smidgen.tools.bench.compared_models import COMPARED_MODELS
+from smidgen.tools.bench.tower_checkpoint import TOWER, write_with_tower
 from support.adapters import adapter_files
 from support.image_core import ImageCore
 from support.images import change_json, photo
@@ -143,6 +146,21 @@ def test_the_plan_has_the_tower_and_the_cache_on_the_first_rank(tiny):
     text_first, text_second = ranks(h100, tensor_parallel=2, text_only=True)
     assert first.weights - text_first.weights == 2 * model.model.model.visual.num_parameters()
     assert first.images > 2**20 and (second, text_first.images) == (text_second, 0)
+
+
+def test_the_benchmarks_shape_has_the_tensors_of_transformers_tower(tmp_path):
+    from transformers import AutoConfig, Qwen3_5MoeVisionModel
+
+    shape = COMPARED_MODELS["qwen3.5-35b-a3b-fp8"]
+    small = {"vocab_size": 300, "num_hidden_layers": 1, "layer_types": ["full_attention"], "hidden_size": 128}
+    small |= {"num_experts": 8, "moe_intermediate_size": 128, "num_attention_heads": 2, "mtp_num_hidden_layers": 0}
+    tower = TOWER | {"depth": 1, "hidden_size": 64, "intermediate_size": 64}
+    write_with_tower(tmp_path, shape._replace(config=shape.config | small), tower)
+    theirs = Qwen3_5MoeVisionModel(AutoConfig.from_pretrained(tmp_path).vision_config)
+    core = ImageCore(SimpleNamespace(folder=tmp_path))
+    theirs.load_state_dict(core.encoder.tower.visual.state_dict())
+    [answer] = core.run([core.prepared("<|image_pad|>", [IMAGE])])
+    assert len(answer.token_ids) == 4 and core.encoded == 1
 
 
 def adapted(model, folder, targets, is_tower_trained=True, **settings):

@@ -1,6 +1,7 @@
 """Images through each API of a real server, with the real SDKs."""
 
 import base64
+import json
 
 import anthropic
 import numpy as np
@@ -10,6 +11,7 @@ import tritonclient.grpc
 import tritonclient.http
 
 from smidgen import Engine
+from smidgen.commands.main import main
 from support.image_core import assert_logprobs
 from support.images import photo, saved
 from support.server import running_server
@@ -122,6 +124,13 @@ def test_a_placeholder_that_a_user_types_is_text(client):
         for messages in (CHAT, [{"role": "user", "content": content}])
     ]
     assert counts[1] - counts[0] == len("<image>")
+
+
+def test_the_benchmark_of_a_running_server(server, capsys):
+    assert main(["bench", "--url", server.url(""), "--image", "48", "--runs", "1", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["model"], report["images"]) == ("tiny", 5) and report["prompt_tokens"] > 6 * 6
+    assert report["new_image_ms"] > 0 and report["same_image_ms"] > 0
 
 
 def test_the_python_api(tiny, expected, monkeypatch):
