@@ -30,6 +30,8 @@ DESCRIPTION = (
 BATCHES = [1, 32]
 RUNS = 3
 TIMEOUT = 600
+LONGEST_SIDE = 4096  # of --image
+WITH_TOWERS = [name for name in COMPARED_MODELS if name.startswith("qwen3.5")]
 KEY_VARIABLE = "SMIDGEN_BENCH_API_KEY"  # not that of `serve`, whose key must not go to another server
 FLAGS_OF_FORMAT = {"gptq": Scheme._fields, "awq": ("group_size",), "w4a16": ("group_size",)}
 FOUR_BIT_SCHEMES = [{"format": "gptq"}, {"format": "gptq", "bits": 4}]
@@ -44,6 +46,7 @@ OTHER_MODES = (
     "streams",
     "host_hit",
     "embed",
+    "image",
     "lora_rank",
     "save",
 )
@@ -88,9 +91,11 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--streams", type=positive_int, metavar="N", help="time only N streams, through each protocol")
     parser.add_argument("--host-hit", type=positive_int, metavar="N", help="time only N tokens from the host cache")
     parser.add_argument("--embed", type=positive_int, metavar="N", help="time only embeddings of texts of N tokens")
+    parser.add_argument("--image", type=positive_int, metavar="N", help="time only a photo of N by N pixels")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     weights = parser.add_argument_group("random weights")
     weights.add_argument("--save", type=Path, metavar="FOLDER", help="only write the checkpoint, for any server")
+    weights.add_argument("--tower", action="store_true", help="with its vision tower, which --image implies")
     weights.add_argument("--format", choices=FORMAT_NAMES, help="default: gptq")
     weights.add_argument("--bits", type=int, choices=(2, 3, 4, 8), help="default: 4")
     weights.add_argument("--group-size", type=int, choices=(32, 64, 128, -1), help="default: 128")
@@ -106,7 +111,7 @@ def run(args: argparse.Namespace) -> int:
     _refuse_flags_of_other_sources(args, scheme)
     _refuse_unused_flags(args, scheme)
     if args.save:
-        _save(args.save, args.shape, Scheme(**scheme))
+        _save(args.save, args.shape, Scheme(**scheme), args.tower)
         return 0
     if args.plot:
         check_plot(args.plot)
@@ -149,9 +154,11 @@ def _refuse_flags_of_other_sources(args: argparse.Namespace, scheme: dict[str, A
     settings = config_overrides(args)
     if args.url is None and (args.model_name or args.api_key):
         raise ConfigError("--model-name and --api-key go with --url")
-    if args.url is not None and (scheme or settings or not _is_traffic(args)):
-        raise ConfigError("--url takes only --workloads, --model-name, --api-key, --timeout, --runs and --json")
-    if (args.workloads or args.timeout) and not _is_traffic(args):
+    if args.url is not None and (scheme or settings or not (_is_traffic(args) or args.image)):
+        raise ConfigError(
+            "--url takes only --workloads, --image, --model-name, --api-key, --timeout, --runs and --json"
+        )
+    if (args.workloads or (args.timeout and not args.image)) and not _is_traffic(args):
         raise ConfigError("--workloads and --timeout go with no other measurement")
     if args.shape in COMPARED_MODELS and (scheme or args.kernels or args.attention or args.lora_rank):
         raise ConfigError(
@@ -162,6 +169,8 @@ def _refuse_flags_of_other_sources(args: argparse.Namespace, scheme: dict[str, A
         raise ConfigError(f"--embed N and the shape {' or '.join(EMBEDDERS)} go together, or --embed with a model")
     if args.shape in EMBEDDERS and scheme:
         raise ConfigError(f"a format does not go with {args.shape}; --quantization rounds it while it loads")
+    if (args.tower or (args.image and args.shape)) and args.shape not in WITH_TOWERS:
+        raise ConfigError(f"only the shapes {' and '.join(WITH_TOWERS)} have a vision tower")
     if args.save:
         measures = any(getattr(args, name) for name in (*EXTRA_WORKLOADS, *OTHER_MODES) if name != "save")
         if args.model or settings or measures or args.batch is not None or args.runs != RUNS or args.json:
@@ -181,6 +190,10 @@ def _refuse_unused_flags(args: argparse.Namespace, scheme: dict[str, Any]) -> No
         raise ConfigError("--host-hit goes with no other workload")
     if args.embed and (workloads or sum(bool(getattr(args, name)) for name in OTHER_MODES) > 1):
         raise ConfigError("--embed goes with no other workload")
+    if args.image and (workloads or sum(bool(getattr(args, name)) for name in OTHER_MODES) > 1):
+        raise ConfigError("--image goes with no other workload")
+    if args.image and args.image > LONGEST_SIDE:
+        raise ConfigError(f"--image must be at most {LONGEST_SIDE}, not {args.image}")
     if args.runs != RUNS and (args.attention or args.trades):
         raise ConfigError(f"--runs does not go with {'--attention' if args.attention else '--trades'}")
     if args.attention and (args.model or others or args.chat_tasks or args.trades):
@@ -228,16 +241,19 @@ def _time_kernels(args: argparse.Namespace, scheme: Scheme) -> dict[str, Any]:
     return report
 
 
-def _write_weights(folder: Path, shape: str, scheme: Scheme) -> None:
+def _write_weights(folder: Path, shape: str, scheme: Scheme, with_tower: bool) -> None:
     from safetensors import SafetensorError
 
     from smidgen.tools.bench.compared_checkpoint import write_compared_checkpoint
     from smidgen.tools.bench.embedder_checkpoint import write_embedder
     from smidgen.tools.bench.random_checkpoint import write_random_checkpoint
+    from smidgen.tools.bench.tower_checkpoint import write_with_tower
 
     log.info("Writing random weights to %s", folder)
     try:
-        if shape in COMPARED_MODELS:
+        if with_tower:
+            write_with_tower(folder, COMPARED_MODELS[shape])
+        elif shape in COMPARED_MODELS:
             write_compared_checkpoint(folder, COMPARED_MODELS[shape])
         elif shape in EMBEDDERS:
             write_embedder(folder, EMBEDDERS[shape])
@@ -247,7 +263,7 @@ def _write_weights(folder: Path, shape: str, scheme: Scheme) -> None:
         raise ConfigError(f"cannot write random weights to {folder}: {error}") from None
 
 
-def _save(folder: Path, shape: str, scheme: Scheme) -> None:
+def _save(folder: Path, shape: str, scheme: Scheme, with_tower: bool) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         is_empty = not any(folder.iterdir())
@@ -255,28 +271,31 @@ def _save(folder: Path, shape: str, scheme: Scheme) -> None:
         raise ConfigError(f"--save cannot use {folder} as a folder: {error.strerror}") from None
     if not is_empty:
         raise ConfigError(f"--save needs a new or empty folder, and {folder} has files")
-    _write_weights(folder, shape, scheme)
+    _write_weights(folder, shape, scheme, with_tower)
 
 
-def _measure_url(args: argparse.Namespace) -> dict[str, Any]:
+def _measure_url(args: argparse.Namespace) -> tuple[dict[str, Any], Callable[..., None]]:
+    from smidgen.tools.bench import images
     from smidgen.tools.bench.traffic.endpoint import checked_endpoint
     from smidgen.tools.bench.traffic.report import measure_server
 
     api_key = (args.api_key or os.environ.get(KEY_VARIABLE, "")).strip()
     endpoint = checked_endpoint(args.url, args.timeout or TIMEOUT, api_key)
-    return measure_server(endpoint, args.model_name, args.workloads or list(WORKLOADS), args.runs)
+    if args.image:
+        return images.measure_server(endpoint, args.model_name, args.image, args.runs), images.print_images
+    return measure_server(endpoint, args.model_name, args.workloads or list(WORKLOADS), args.runs), tables.print_traffic
 
 
 def _measure(args: argparse.Namespace, scheme: Scheme) -> tuple[dict[str, Any], Callable[..., None]]:
     """The report, and what prints it. The imports are late, so that no command waits for another's libraries."""
     if args.url is not None:
-        return _measure_url(args), tables.print_traffic
+        return _measure_url(args)
     if args.kernels or args.attention:
         return _time_kernels(args, scheme), tables.print_kernels
     with tempfile.TemporaryDirectory(prefix="smidgen-bench-") as folder:
         config = ModelConfig(model=args.model or folder, **config_overrides(args))
         if args.shape:
-            _write_weights(Path(folder), args.shape, scheme)
+            _write_weights(Path(folder), args.shape, scheme, args.tower or bool(args.image))
         if _is_traffic(args):
             from smidgen.tools.bench.traffic.report import measure_own_server
 
@@ -302,6 +321,12 @@ def _measure(args: argparse.Namespace, scheme: Scheme) -> tuple[dict[str, Any], 
             from smidgen.tools.bench.embeddings import measure_embeddings, print_embeddings
 
             return measure_embeddings(config, args.embed, args.runs, is_shape=bool(args.shape)), print_embeddings
+        if args.image:
+            from smidgen.tools.bench import images
+
+            return images.measure_own_server(
+                config, args.image, args.runs, args.timeout or TIMEOUT
+            ), images.print_images
         if args.host_hit:
             from smidgen.tools.bench.host_cache import measure_host_cache
 

@@ -5,6 +5,7 @@ which are faster to read than a trained model's many.
 """
 
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ _UNQUANTIZED = ("lm_head", "mlp.gate", "router.proj", "shared_expert_gate", "in_
 _UNQUANTIZED_IN_GPT_OSS = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
 
 
-def write_compared_checkpoint(folder: Path, model: ComparedModel) -> None:
+def write_compared_checkpoint(folder: Path, model: ComparedModel, tower: Callable[[], Tensors] | None = None) -> None:
     config = model.config
     vocab_size = config["vocab_size"]
     experts = expert_count(config)
@@ -46,10 +47,16 @@ def write_compared_checkpoint(folder: Path, model: ComparedModel) -> None:
     ]
     if mtp := _mtp_names(config):
         shards += [partial(_mtp_ends, config, mtp), partial(layer, len(kinds) - 1, mtp.layer_prefix)]
+    if tower:
+        shards = [*(partial(_beside_a_tower, shard) for shard in shards), tower]
     names = write_shards(folder, shards)
     write_tokenizer(folder, vocab_size)
     added = {"eos_token_id": vocab_size - 1, "quantization_config": _quantization(model, names)}
     (folder / "config.json").write_text(json.dumps(config | added, indent=2))
+
+
+def _beside_a_tower(shard: Callable[[], Tensors]) -> Tensors:
+    return {re.sub(r"^model\.", "model.language_model.", name): tensor for name, tensor in shard().items()}
 
 
 def _ends(config: Config) -> Tensors:
@@ -82,8 +89,8 @@ def _quantization(model: ComparedModel, tensor_names: list[str]) -> dict[str, An
     if model.config["model_type"] == "gpt_oss":
         return {"quant_method": "mxfp4", "modules_to_not_convert": _UNQUANTIZED_IN_GPT_OSS}
     settings = settings_of(model.scheme)
-    modules = (name.removesuffix(".weight") for name in tensor_names)
-    unquantized = [module for module in modules if module.endswith(_UNQUANTIZED)]
+    modules = (name.removesuffix(".weight") for name in tensor_names if not name.endswith(".bias"))
+    unquantized = [module for module in modules if module.endswith(_UNQUANTIZED) or ".visual." in module]
     if model.scheme.format == "fp8-block":
         settings["modules_to_not_convert"] = unquantized
     elif model.scheme.format == "w4a16":
