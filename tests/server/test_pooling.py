@@ -66,6 +66,8 @@ def test_keys_and_hooks_apply(server):
         assert server.post(path, {}, headers={}).status_code == 401
     hooked = embedded(server, "replaced", extra_headers={"x-text": TEXTS[0], "x-negated": "1"})
     assert hooked == close_to(-recorded("embedder")[:1])
+    reply = server.post("/v1/rerank", RERANK | {"query": "replaced"}, headers=HEADERS | {"x-query": QUERY})
+    assert reply.json()["results"][0]["relevance_score"] == close_to(recorded("reranker").max())
 
 
 def test_rerank(server):

@@ -7,6 +7,8 @@ class Hooked(smidgen.Predictor):
     async def preprocess(self, request, headers=None):
         request = await super().preprocess(request, headers)
         request.prompt = headers.get("x-text", request.prompt)
+        if "x-query" in headers:
+            request.pooling = request.pooling.replace(query=headers["x-query"])
         return request
 
     def postprocess(self, delta, headers=None):

@@ -1,12 +1,13 @@
 """What a checkpoint's files and the config come to, with no model loaded."""
 
 import json
+import shutil
 
 import pytest
 
 from smidgen import CheckpointError, ConfigError, ModelConfig
 from smidgen.contracts.pooling.reader import read_pooling
-from smidgen.files.modules import module_files
+from smidgen.engine import download
 from smidgen.model.config_json import read_spec
 from smidgen.plan.cards import CARDS
 from smidgen.plan.machine import Machine
@@ -89,12 +90,33 @@ def test_what_a_start_refuses(started, tmp_path):
         started(causal, task="rerank", chat_template=tmp_path / "chat.jinja")
 
 
-def test_only_the_modules_files_are_downloaded(tmp_path):
-    paths = {str(path.relative_to(tmp_path)) for path in poolers.write_projected(tmp_path).rglob("*")}
-    paths |= {"2_Dense/pytorch_model.bin", "onnx/config.json"}
-    settings = [SETTINGS, POOLING, "2_Dense/config.json"]
-    assert module_files(tmp_path, paths, with_weights=False) == settings
-    assert module_files(tmp_path, paths, with_weights=True) == [*settings, "2_Dense/model.safetensors"]
+def test_the_modules_files_are_downloaded_and_of_an_encoder_only_its_config(tmp_path, monkeypatch):
+    uploaded = poolers.write_projected(tmp_path / "uploaded")
+    needed = {str(path.relative_to(uploaded)) for path in uploaded.rglob("*.*")}
+    fetched = []
+
+    def fetch_file(repo, name, *others, **options):
+        fetched.append(name)
+        (tmp_path / repo / name).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(uploaded / name, tmp_path / repo / name)
+
+    listing = needed | {"2_Dense/pytorch_model.bin", "onnx/config.json"}
+    monkeypatch.setattr(download, "fetch_file", fetch_file)
+    monkeypatch.setattr(download, "list_files", lambda repo, folder: (listing, repo))
+    monkeypatch.setattr(download, "refuse_unsupported", lambda *_: None)  # it takes a process
+    download.model_folder(ModelConfig(model="org/decoder"))
+    assert set(fetched) == needed
+    fetched.clear()
+    write_json(uploaded / "config.json", {"model_type": "bert"})
+    with pytest.raises(CheckpointError, match=r"^org/encoder/config\.json: model_type is 'bert', an encoder-only"):
+        download.model_folder(ModelConfig(model="org/encoder"))
+    assert fetched == ["config.json"]
+
+
+def test_score_tokens_in_a_file_are_no_booleans(tmp_path):
+    for text, tokens in (("[no, yes]", ("no", "yes")), ("Yes", ("Yes",)), ("[0, 1]", ("0", "1"))):
+        (tmp_path / "config.yaml").write_text(f"model: a/b\nscore_tokens: {text}")
+        assert ModelConfig.from_file(tmp_path / "config.yaml").score_tokens == tokens
 
 
 @pytest.mark.parametrize("write", [poolers.write_projected, poolers.write_reranker])

@@ -10,13 +10,13 @@ from smidgen.errors import ConfigError
 
 EDIT_CONFIG = "download the model to a folder (hf download MODEL --local-dir DIR)"
 
-# The values of --runner, --convert and --task, with those of KServe's runtime.
+# The values of --runner, --convert and --task, with those of KServe's runtime and of our own --task.
 _TASKS = {
     **dict.fromkeys(("auto", "none"), "auto"),
     **dict.fromkeys(("generate", "text_generation"), "generate"),
-    **dict.fromkeys(("pooling", "classify", "sequence_classification"), "pool"),
+    **dict.fromkeys(("pool", "pooling", "classify", "sequence_classification"), "pool"),
     **dict.fromkeys(("embed", "embedding", "text_embedding"), "embed"),
-    "score": "rerank",
+    **dict.fromkeys(("rerank", "score"), "rerank"),
 }
 _BY_PRECISION = ("rerank", "embed", "pool", "generate", "auto")
 _MODES = {"LAST": "lasttoken", "MEAN": "mean", "CLS": "cls"}

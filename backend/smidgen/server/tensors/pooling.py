@@ -79,8 +79,9 @@ class PoolingCall:
         if len(given) != 1:
             raise InvalidRequest("a request needs either text_input or input_ids, and not both")
         [(name, texts)] = given.items()
-        if name == "text_input" and isinstance(texts, list) and not set(map(type, texts)) <= {str}:
-            raise InvalidRequest("text_input must hold strings")
+        kind, kinds = (str, "strings") if name == "text_input" else (int, "whole numbers")
+        if isinstance(texts, list) and not set(map(type, texts)) <= {kind}:
+            raise InvalidRequest(f"{name} must hold {kinds}")
         check_count(name, texts)
         self.requests = requests_of(task, texts, with_adapter(settings, adapter), name=name)
 

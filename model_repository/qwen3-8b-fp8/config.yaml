@@ -1,0 +1,1 @@
+model: Qwen/Qwen3-8B-FP8

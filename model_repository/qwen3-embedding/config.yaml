@@ -1,0 +1,1 @@
+model: Qwen/Qwen3-Embedding-0.6B
