@@ -291,6 +291,7 @@ def test_the_guides_table_is_true():
     ("flags", "keys"),
     [
         ("--runner pooling", {"task": "pool"}),
+        ("--task rerank --score-tokens Yes", {"task": "rerank", "score_tokens": ("Yes",)}),
         ("--runner pooling --convert embed --hf-overrides.is_matryoshka true", {"task": "embed"}),
         ("--task text_embedding --pooler-config.pooling_type MEAN", {"task": "embed", "pooling": "mean"}),
         (

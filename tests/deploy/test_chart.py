@@ -316,7 +316,18 @@ def test_the_examples_preset_is_the_charts(clients):
     assert yaml.safe_load((LLM_EXAMPLES / "preset.yaml").read_text()) == preset
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in EXAMPLES.iterdir()} - {"runtime", "storage-uri"}))
+def test_the_retrieval_example_serves_three_entries_on_one_gpu(clients, tmp_path, monkeypatch):
+    [pod] = pods_of(clients, example("retrieval"), "retrieval")
+    monkeypatch.setenv("INFERENCE_SERVICE_NAME", "retrieval")
+    names = ("qwen3-8b-fp8", "qwen3-embedding", "qwen3-reranker")
+    expected = {name: ModelConfig.from_file(REPOSITORY / name / "config.yaml", device="cuda") for name in names}
+    assert served(Container(pod, example("retrieval"), tmp_path).command) == expected
+    assert int(container_of(pod)["resources"]["limits"][GPU]) == 1
+
+
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in EXAMPLES.iterdir()} - {"retrieval", "runtime", "storage-uri"})
+)
 def test_an_example_serves_the_repositorys_entry_on_as_many_gpus_as_it_has_ranks(clients, name, tmp_path):
     [pod] = pods_of(clients, example(name), name)
     gpus = int(container_of(pod)["resources"]["limits"].get(GPU, 0))

@@ -137,8 +137,8 @@ def test_models_are_listed_with_their_adapters(client, server, prefix):
         client.models.retrieve("a/b")
     assert "there is no model 'a/b'; this server has tiny" in caught.value.response.text
     assert caught.value.code == (None if prefix == "/v1" else "model_not_found")
-    with pytest.raises(openai.NotFoundError, match=f"POST {prefix}/embeddings is not served") as caught:
-        client.embeddings.create(model="tiny", input="a")
+    with pytest.raises(openai.NotFoundError, match=f"POST {prefix}/moderations is not served") as caught:
+        client.moderations.create(model="tiny", input="a")
     assert (caught.value.type, caught.value.code) == ("invalid_request_error", None)
 
 

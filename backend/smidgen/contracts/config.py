@@ -28,7 +28,15 @@ MAX_DRAFTS = 15
 MAX_IMAGES = 4096
 MAX_ADAPTER_RANK = 512
 _FP8_IN_FULL = ("fp8_e4m3", "fp8_e4m3fn")  # as vLLM and TGI have it
-_NAMES_AND_PATHS = ("model", "draft_model", "adapter_sources", "default_adapter", "chat_template", "aliases")
+_NAMES_AND_PATHS = (
+    "model",
+    "score_tokens",
+    "draft_model",
+    "adapter_sources",
+    "default_adapter",
+    "chat_template",
+    "aliases",
+)
 SAMPLING_DEFAULTS = (
     "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty",
     "max_tokens", "skip_special_tokens",

@@ -42,6 +42,7 @@ class Request:
     # Tokenizing puts them as the model reads them in their place.
     images: list[Any] = field(default_factory=list, repr=False, kw_only=True)
     _as_tokenized: tuple[str | None, list[int]] | None = field(default=None, repr=False, compare=False)
+    _pooling_as_tokenized: PoolingParams | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         self.source()
@@ -58,6 +59,8 @@ class Request:
         if not isinstance(self.images, list | tuple):
             raise InvalidRequest(f"images must be a list, not {reprlib.repr(type(self.images).__name__)}")
         old_text, old_ids = self._as_tokenized or (None, None)
+        if text is not None and ids == old_ids and self.pooling is not self._pooling_as_tokenized:
+            return text  # its query or its prompt_name may have changed
         if ids is not None and text in (None, old_text):
             return ids
         if text is not None and ids in (None, old_ids):
@@ -66,7 +69,9 @@ class Request:
 
     def tokenized(self, ids: list[int]) -> Self:
         """A copy that has `ids` as the tokens of its prompt."""
-        return replace(self, prompt_ids=list(ids), _as_tokenized=(self.prompt, list(ids)))
+        return replace(
+            self, prompt_ids=list(ids), _as_tokenized=(self.prompt, list(ids)), _pooling_as_tokenized=self.pooling
+        )
 
 
 @dataclass(slots=True)

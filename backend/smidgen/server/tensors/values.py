@@ -94,9 +94,8 @@ def _read(tensor: Input, specs: Mapping[str, Spec]) -> Any:
     # Many clients add a batch dimension of one.
     if any(size != 1 for size in shape[:-1]) or (spec.length == 1 and any(size != 1 for size in shape)):
         wanted = "[1]" if spec.length == 1 else "[n]"
-        raise InvalidRequest(
-            f"{name} must have the shape {wanted}, not {reprlib.repr(list(shape))}; send one request for each prompt"
-        )
+        advice = "" if is_texts else "; send one request for each prompt"
+        raise InvalidRequest(f"{name} must have the shape {wanted}, not {reprlib.repr(list(shape))}{advice}")
     if isinstance(data, bytes):
         items = list(_unpack_strings(name, data)) if is_texts else _unpack(name, datatype, data)
     else:

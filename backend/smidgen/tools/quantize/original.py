@@ -15,6 +15,7 @@ from safetensors import safe_open
 from smidgen.checkpoint import Checkpoint
 from smidgen.errors import CheckpointError, ConfigError
 from smidgen.files.model_folder import NAMED_TEMPLATES, read_json, weight_files
+from smidgen.files.modules import MODULES
 from smidgen.model.config_json import read_spec
 from smidgen.model.families import FAMILIES, MULTIMODAL
 from smidgen.tools.quantize.job import GROUP_SIZES, SAMPLE_TOKENS
@@ -53,6 +54,11 @@ class Original:
         self.folder = folder
         self.name = name
         spec = read_spec(folder)
+        if (folder / MODULES).exists():
+            raise CheckpointError(
+                f"{name} has {MODULES}, so it embeds or reranks, and only a model that generates can be calibrated "
+                "and checked. Serve it with the key quantization, which rounds it while it loads"
+            )
         self.vocab_size = spec.vocab_size
         self.sample_length = min(SAMPLE_TOKENS, spec.short_context or spec.max_context, spec.max_context)
         unused = tuple(prefix for names in spec.names for prefix in names.unused)
