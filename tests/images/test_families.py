@@ -1,9 +1,17 @@
 """Each family's log-probabilities after images are transformers'."""
 
-import pytest
+import dataclasses
+import json
+import shutil
 
+import pytest
+from safetensors.torch import load_file
+
+from support import families
 from support.image_core import ImageCore, on_two_ranks
-from support.images import CONFIGS, photo
+from support.images import CONFIGS, change_json, photo
+from support.models import edit_tensors
+from support.mtp import write_with_mtp
 
 WIDE, TALL, OTHER_WIDE = photo(70, 41), photo(30, 90, 1), photo(70, 41, 2)
 TEXT = "A long enough text to fill a page, "
@@ -74,6 +82,18 @@ def test_drafts_after_images(tiny, has_draft_model):
     core = ImageCore(model, speculate=3, always_draft=True, **draft)
     core.check(cases_for(model), max_tokens=24)
     assert core.loop.scheduler.stats().drafted_tokens
+
+
+def test_an_mtp_head_drafts_after_images(tiny, tmp_path):
+    model = dataclasses.replace(tiny("qwen3.5"), folder=shutil.copytree(tiny("qwen3.5").folder, tmp_path / "model"))
+    write_with_mtp(tmp_path / "text", families.CONFIGS["qwen3.5"])
+    tensors = load_file(tmp_path / "text" / "model.safetensors")
+    edit_tensors(model.folder, {name: tensors[name] for name in tensors if name.startswith("mtp.")})
+    text_config = json.loads((model.folder / "config.json").read_text())["text_config"]
+    change_json(model.folder / "config.json", text_config=text_config | {"mtp_num_hidden_layers": 1})
+    core = ImageCore(model, speculate=2, always_draft=True, max_step_tokens=40)
+    core.check(cases_for(model), max_tokens=8)
+    assert core.loop.runner.draft_head and core.loop.scheduler.stats().drafted_tokens
 
 
 @pytest.mark.slow

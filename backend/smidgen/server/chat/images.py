@@ -1,6 +1,7 @@
 """A chat's images. Its template is shown only where they stand, and prints a placeholder for each."""
 
 import reprlib
+from collections.abc import Callable
 
 from smidgen.engine.text.tokenizer import Tokenizer
 from smidgen.errors import InvalidRequest
@@ -8,6 +9,7 @@ from smidgen.server.chat.content_shapes import Content, prints_images
 from smidgen.server.transport.http_endpoint import Json
 
 TEXT_AND_IMAGES = "only text and images are served, and no audio, video or documents"
+_PROBED_ROLES = ("system", "developer", "assistant")  # a tool's images can be moved, and other roles are like the user
 
 
 def part_from(given: Json, where: str) -> Json:
@@ -24,31 +26,34 @@ def parts_of(content: Content) -> list[Json]:
     return [] if isinstance(content, str) else [part for part in content if part["type"] == "image"]
 
 
-def where_printed(messages: list[Json], tokenizer: Tokenizer, has_tools: bool, no_images: str | None) -> list[Json]:
-    """Many templates print no image in a tool's result. Those then follow the results, in a message of the user."""
-    printed: dict[str, bool] = {}  # by role
+def check_printed(messages: list[Json], tokenizer: Tokenizer, has_tools: bool, no_images: str | None) -> None:
+    """`no_images` says why the model takes none."""
+    for place, message in enumerate(messages):
+        if not parts_of(message["content"]):
+            continue
+        if no_images:
+            raise InvalidRequest(f"messages.{place} has an image, but {no_images}")
+        role = message["role"]
+        if not prints_images(tokenizer, has_tools, role if role in _PROBED_ROLES else "user"):
+            raise InvalidRequest(f"messages.{place}: this model's chat template takes no image from the {role}")
+
+
+def after_results(messages: list[Json], without_images: Callable[[Json], Json]) -> list[Json]:
+    """For a template that prints no image in a tool's result. They follow the results, in a message of the user."""
     shown: list[Json] = []
     moved: list[Json] = []
-    for place, message in enumerate(messages):
-        role = message["role"]
-        images = parts_of(message["content"])
-        if images and no_images:
-            raise InvalidRequest(f"messages.{place} has an image, but {no_images}")
-        if images and role not in printed:
-            printed[role] = prints_images(tokenizer, has_tools, role)
-        if images and not printed[role]:
-            if role != "tool" or not prints_images(tokenizer, has_tools, "user"):
-                raise InvalidRequest(f"messages.{place}: this model's chat template takes no image from the {role}")
-            moved += images
-            message = message | {"content": [part for part in message["content"] if part["type"] != "image"] or ""}
-        elif moved and role == "user":  # the roles may have to alternate
-            content = message["content"]
+    for message in messages:
+        content = message["content"]
+        if message["role"] == "tool":
+            moved += parts_of(content)
+            shown.append(without_images(message) if parts_of(content) else message)
+            continue
+        if moved and message["role"] == "user":  # the roles may have to alternate
             parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
             message = message | {"content": moved + parts}
-            moved = []
-        elif moved and role != "tool":
+        elif moved:
             shown.append({"role": "user", "content": moved})
-            moved = []
+        moved = []
         shown.append(message)
     return [*shown, {"role": "user", "content": moved}] if moved else shown
 
