@@ -30,6 +30,7 @@ class Shapes:
 
 
 _probed = weakref.WeakKeyDictionary[Tokenizer, dict[tuple[bool, str], Shapes]]()
+_probed_for_images = weakref.WeakKeyDictionary[Tokenizer, dict[tuple[bool, str], bool]]()
 
 
 def shapes_of(tokenizer: Tokenizer, has_tools: bool, role: str) -> Shapes:
@@ -49,6 +50,13 @@ def prints_any_role(tokenizer: Tokenizer, has_tools: bool) -> bool:
 
 
 def prints_images(tokenizer: Tokenizer, has_tools: bool, role: str) -> bool:
+    known = _probed_for_images.setdefault(tokenizer, {})
+    if (has_tools, role) not in known:
+        known[has_tools, role] = _probe_images(tokenizer, has_tools, role)
+    return known[has_tools, role]
+
+
+def _probe_images(tokenizer: Tokenizer, has_tools: bool, role: str) -> bool:
     def rendered(content: Content) -> str:
         return tokenizer.render_chat(_chat(role, content, "Hello"), [_TOOL] if has_tools else None)
 

@@ -29,8 +29,7 @@ def for_template(messages: list[Json], tokenizer: Tokenizer, has_tools: bool, no
     custom_roles = {role for role in others if _is_custom_role(role, tokenizer, has_tools)}
     own_roles |= custom_roles
     checked = [_message(message, f"messages.{place}", own_roles) for place, message in enumerate(messages)]
-    if any(images.parts_of(message["content"]) for message in checked):
-        checked = images.where_printed(checked, tokenizer, has_tools, no_images)
+    images.check_printed(checked, tokenizer, has_tools, no_images)
     roles = {message["role"] for message in checked}
     shapes = {role: shapes_of(tokenizer, has_tools, "user" if role in custom_roles else role) for role in roles}
     return [message | {"content": _shaped(message["content"], shapes[message["role"]])} for message in checked]

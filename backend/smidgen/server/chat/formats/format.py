@@ -8,6 +8,7 @@ from typing import ClassVar
 from smidgen.engine.text.control_tokens import REASONING_TAGS
 from smidgen.engine.text.tokenizer import Tokenizer
 from smidgen.server.chat import conversation, images
+from smidgen.server.chat.content_shapes import prints_images
 from smidgen.server.chat.formats.grammar import Grammar
 from smidgen.server.chat.formats.history import with_calls_checked, with_results_in_order
 from smidgen.server.chat.formats.parser import Parser
@@ -51,6 +52,9 @@ class ChatFormat:
             reasoning = message.pop("reasoning", None)
             shown.append(self.shown_reasoning(message, reasoning) if reasoning else message)
         shown = with_results_in_order(shown)
+        has_images = any(images.parts_of(message["content"]) for message in shown if message["role"] == "tool")
+        if has_images and not prints_images(self.tokenizer, self.template.has_tools, "tool"):
+            shown = images.after_results(shown, self._without_images)
         if self.template.needs_answer_after_results:
             shown = self._with_answers_after_results(shown)
         return self._with_tools_as_text(shown, tools) if tools and not self.template.shows_tools else shown
@@ -92,6 +96,9 @@ class ChatFormat:
     def needs_parser(self, turn: Turn) -> bool:
         """If not, the whole answer is text."""
         return turn.calls != "none" or turn.thinking != "no"
+
+    def _without_images(self, message: Json) -> Json:
+        return self.saying(message | {"content": ""}, conversation.text_of(message["content"]))
 
     def _with_answers_after_results(self, messages: list[Json]) -> list[Json]:
         """Agents send reminders and interruptions straight after a tool's result, which Mistral's templates refuse."""
