@@ -185,7 +185,7 @@ def read_head_keys(folder: Path) -> HeadKeys | None:
             f"{source}: it describes a head of the kind {kind:.50}, which is not supported{why}. "
             "Use an EAGLE-3, DFlash or DSpark head, or leave draft_model out"
         )
-    keys = {}
+    keys: dict[str, Any] = {}
     for section in (config, *(config.get(name) or {} for name in _SECTIONS)):
         if not isinstance(section, dict):
             raise CheckpointError(f"{source}: each of {', '.join(_SECTIONS)} must be a JSON object")

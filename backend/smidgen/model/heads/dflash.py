@@ -8,8 +8,8 @@ from typing import cast
 
 import torch
 
+from smidgen.model.draft_head import Draw, Served
 from smidgen.model.forward import ForwardBatch, Hidden
-from smidgen.model.heads.head import Draw, Served
 from smidgen.model.heads.markov import MarkovSpec
 from smidgen.model.heads.parts import DraftVocabulary, JoinedPlacement, SeparateHeadSpec
 from smidgen.model.layers.attention import Attention

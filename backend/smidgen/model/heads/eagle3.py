@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from smidgen.model.draft_head import Draw, Served
 from smidgen.model.forward import ForwardBatch, Hidden
-from smidgen.model.heads.head import Draw, Served
 from smidgen.model.heads.parts import DraftVocabulary, JoinedPlacement, SeparateHeadSpec, rms_norm
 from smidgen.model.layer import LayerSpec
 from smidgen.model.layers import AttentionSpec

@@ -9,8 +9,8 @@ from smidgen.checkpoint import Checkpoint
 from smidgen.checkpoint.tensors import HEADERS_ONLY, INDICES
 from smidgen.contracts.config import check_degree
 from smidgen.errors import CheckpointError, ConfigError
+from smidgen.model.draft_head import StoredHead
 from smidgen.model.heads.config_json import HeadKeys, read_head_keys
-from smidgen.model.heads.head import StoredHead
 from smidgen.model.heads.parts import SeparateHeadSpec
 from smidgen.model.spec import ModelSpec
 

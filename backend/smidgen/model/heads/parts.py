@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from smidgen.checkpoint import Axis, Checkpoint
+from smidgen.model.draft_head import HeadSpec, Served
 from smidgen.model.embedding import own_rows
-from smidgen.model.heads.head import HeadSpec, Served
 from smidgen.model.layer import LayerSpec
 from smidgen.model.site_loader import SiteLoader
 from smidgen.model.sites import EmbeddingSite, LinearSite, NormSite, Placement, ProjectionSite, TensorSite

@@ -11,11 +11,10 @@ from smidgen.tools.bench.random_checkpoint import random_table, write_shards
 from smidgen.tools.bench.random_formats import Tensors
 
 LAYERS = 5  # and as many of the model's are tapped
-BLOCK = 8
 _HEAD_SIZE = 128
 
 
-def write_random_dflash(folder: Path, model_config: dict[str, Any]) -> None:
+def write_random_dflash(folder: Path, model_config: dict[str, Any], block: int) -> None:
     """For the model whose config.json that is."""
     model = model_config.get("text_config", model_config)
     hidden = model["hidden_size"]
@@ -47,7 +46,7 @@ def write_random_dflash(folder: Path, model_config: dict[str, Any]) -> None:
         "num_attention_heads": 4 * kv_heads,
         "num_key_value_heads": kv_heads,
         "head_dim": _HEAD_SIZE,
-        "block_size": BLOCK,
+        "block_size": block,
         "num_target_layers": served_layers,
         "dflash_config": {
             "mask_token_id": 0,
