@@ -92,7 +92,7 @@ class _Eagle3Keys(HeadKeys):
         if self.fc_norm and self.norm_before_fc:
             raise ValueError("fc_norm and norm_before_fc cannot both be set")
         return Eagle3Spec(
-            name="EAGLE-3",
+            name="EAGLE-3 head",
             taps=tuple(self.eagle_aux_hidden_state_layer_ids or (2, served_layers // 2, served_layers - 3)),
             normed_taps="each" if self.fc_norm else "together" if self.norm_before_fc else None,
             norm_before_residual=self.norm_before_residual,
@@ -140,7 +140,7 @@ class _DFlashKeys(HeadKeys):
         first_drafting = 0 if self.sample_from_anchor else 1
         drafts = min(self.block_size - first_drafting, MAX_DRAFTS)
         return DFlashSpec(
-            name="DFlash",
+            name="DFlash head",
             taps=tuple(taps),
             block=self.block_size,
             usual_drafts=drafts,
@@ -166,7 +166,7 @@ class _DSparkKeys(_DFlashKeys):
             vocab_size=spec.vocab_size,
             draft_vocab_size=spec.draft_vocab_size,
         )
-        return replace(spec, name="DSpark", markov=markov if self.markov_rank else None)
+        return replace(spec, name="DSpark head", markov=markov if self.markov_rank else None)
 
 
 _KEYS: dict[str, type[HeadKeys]] = {"eagle3": _Eagle3Keys, "dflash": _DFlashKeys, "dspark": _DSparkKeys}

@@ -27,7 +27,7 @@ def open_head(folder: Path, served: ModelSpec, ranks: int, device: torch.device)
     except (ValueError, CheckpointError) as error:
         raise CheckpointError(f"{folder / 'config.json'}: {error}") from None
     if differences := _differences(keys, spec, served):
-        raise ConfigError(f"the {spec.name} head in {folder} was made for another model: {'; '.join(differences)}")
+        raise ConfigError(f"the {spec.name} in {folder} was made for another model: {'; '.join(differences)}")
     check_degree(ranks, *min((layer.rank_limit for layer in spec.layers.values()), key=lambda limit: limit.available))
     checkpoint = Checkpoint(folder, "auto", device)
     checkpoint.ignore("confidence_head.")  # DSpark's guess at acceptance, which the scheduler measures instead
