@@ -473,6 +473,7 @@ def test_flags_for_random_weights_are_not_ignored_on_a_checkpoint(tiny_llama, ca
         ("--chat-tasks --speculate 4", "a real chat model"),
         ("--trades", "a real model"),
         ("--verify-drafts 16", "at most 15"),
+        ("--dflash", "goes with --shape and --verify-drafts"),
         ("--verify-drafts 4 --speculate 4", "no --speculate"),
         ("--first-rank-of 2 --draft-model a/b", "no --speculate"),
         ("--attention --runs 1", "--runs does not go with --attention"),

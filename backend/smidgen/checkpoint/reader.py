@@ -16,6 +16,7 @@ from smidgen.checkpoint.stacks import ExpertTensors, stored_outputs
 from smidgen.checkpoint.tensors import FLOATS, HEADERS_ONLY, INDICES, Tensors
 from smidgen.checkpoint.zeroed import refuse_zeroed
 from smidgen.errors import ConfigError
+from smidgen.files.model_folder import PICKLED_HEAD
 from smidgen.weights import DenseWeight, FloatWeight, IntWeight, Weight, WeightMetadata, concat
 
 LOAD_TIME_SCHEMES: dict[str, Callable[[torch.Tensor], Weight]] = {
@@ -39,7 +40,7 @@ class Checkpoint:
     def __init__(self, folder: Path, quantization: str, device: torch.device) -> None:
         self.tensors = Tensors(folder, device)
         if device != HEADERS_ONLY:
-            refuse_zeroed(self.tensors.paths)
+            refuse_zeroed([path for path in self.tensors.paths if path.name != PICKLED_HEAD])
         self._reader = open_reader(self.tensors)
         stored = self._reader.name if self._reader else None
         allowed = self._reader.names if self._reader else list(LOAD_TIME_SCHEMES)

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from smidgen.checkpoint.pickled import PickledFile
 from smidgen.errors import CheckpointError
-from smidgen.files.model_folder import refuse_lfs_pointer, weight_files
+from smidgen.files.model_folder import PICKLED_HEAD, refuse_lfs_pointer, weight_files
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
@@ -32,6 +33,8 @@ def _open(path: Path, device: torch.device) -> Any:
         raise CheckpointError(f"{path} is missing")
     try:
         path.open("rb").close()  # safetensors reports any file that it cannot open as absent
+        if path.name == PICKLED_HEAD:
+            return PickledFile(path, _DTYPES)
         # For torch the mapping is writable, which a machine with less memory than the file may refuse.
         return safe_open(path, "np" if device == HEADERS_ONLY else "pt")
     except OSError as error:

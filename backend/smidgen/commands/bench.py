@@ -79,6 +79,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--offline", type=positive_int, default=0, metavar="N", help="also send N requests at once")
     parser.add_argument("--long-context", type=positive_int, default=0, metavar="N", help="also batch 1 after N tokens")
     parser.add_argument("--verify-drafts", type=positive_int, default=0, metavar="N", help="also a step with N drafts")
+    parser.add_argument("--dflash", action="store_true", help="have a random DFlash head make those drafts")
     parser.add_argument("--plot", type=Path, metavar="FILE.svg", help="sweep the batch size, and draw rate and latency")
     parser.add_argument("--runs", type=positive_int, default=RUNS, help="report the median of this many (default: 3)")
     parser.add_argument("--server-start", action="store_true", help="time `smidgen serve`, cold and warm")
@@ -208,6 +209,8 @@ def _refuse_unused_flags(args: argparse.Namespace, scheme: dict[str, Any]) -> No
         raise ConfigError(f"--verify-drafts must be at most {MAX_DRAFTS}, not {args.verify_drafts}")
     if args.verify_drafts and "speculate" in settings:
         raise ConfigError("--verify-drafts times plain steps too, so it goes with no --speculate")
+    if args.dflash and (not (args.shape and args.verify_drafts) or "draft_model" in settings):
+        raise ConfigError("--dflash goes with --shape and --verify-drafts, and with no --draft-model")
     if args.first_rank_of and settings.keys() & {"speculate", "draft_model", "proposer"}:
         raise ConfigError("--first-rank-of times plain steps, so it goes with no --speculate or --draft-model")
     if args.lora_rank and (args.model or args.kernels or args.first_rank_of or extras or args.adapters):
@@ -263,6 +266,14 @@ def _write_weights(folder: Path, shape: str, scheme: Scheme, with_tower: bool) -
         raise ConfigError(f"cannot write random weights to {folder}: {error}") from None
 
 
+def _write_dflash(model: Path, drafts: int) -> Path:
+    from smidgen.files.model_folder import read_json
+    from smidgen.tools.bench.random_dflash import write_random_dflash
+
+    write_random_dflash(model / "dflash", read_json(model / "config.json"), block=1 + drafts)
+    return model / "dflash"
+
+
 def _save(folder: Path, shape: str, scheme: Scheme, with_tower: bool) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -296,6 +307,8 @@ def _measure(args: argparse.Namespace, scheme: Scheme) -> tuple[dict[str, Any], 
         config = ModelConfig(model=args.model or folder, **config_overrides(args))
         if args.shape:
             _write_weights(Path(folder), args.shape, scheme, args.tower or bool(args.image))
+        if args.dflash:
+            config = config.replace(draft_model=_write_dflash(Path(folder), args.verify_drafts))
         if _is_traffic(args):
             from smidgen.tools.bench.traffic.report import measure_own_server
 

@@ -43,7 +43,7 @@ from smidgen.engine.text.prompts import answer_length, prompt_ids
 from smidgen.engine.text.template_file import read_template
 from smidgen.engine.text.tokenizer import Tokenizer
 from smidgen.errors import CheckpointError, ConfigError, InvalidRequest, NotReady, SmidgenError
-from smidgen.files.draft_head import is_head
+from smidgen.files.model_folder import is_head
 from smidgen.grammar.matchers import grammar_of, only_tokens
 from smidgen.system.timeouts import unless_stalled
 

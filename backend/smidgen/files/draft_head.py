@@ -1,9 +1,6 @@
 """Tells a draft head's config.json from a model's."""
 
-from pathlib import Path
 from typing import Any
-
-from smidgen.files.model_folder import read_json
 
 # A word in the lower-case name of an architecture, and the kind of head that it means. The first that fits counts.
 _KINDS = {"dflash2": "dflash2", "dspark": "dspark", "dflash": "dflash", "eagle3": "eagle3", "eagle": "eagle"}
@@ -20,7 +17,3 @@ def head_kind(config: dict[str, Any]) -> str | None:
     kind = next((kind for word, kind in _KINDS.items() if word in architectures), None)
     # The first EAGLE-3 heads call themselves plain Llamas.
     return kind or ("eagle3" if "draft_vocab_size" in config else None)
-
-
-def is_head(folder: Path) -> bool:
-    return head_kind(read_json(folder / "config.json")) is not None

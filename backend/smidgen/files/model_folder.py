@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from smidgen.errors import CheckpointError
+from smidgen.files.draft_head import head_kind
 
 WEIGHT_INDEX_SUFFIX = ".safetensors.index.json"
+PICKLED_HEAD = "pytorch_model.bin"  # read only for a draft head
 MODELOPT_FILE = "hf_quant_config.json"
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json", MODELOPT_FILE)  # AutoGPTQ's, and AutoAWQ's first
 KIMI_RANKS = "tiktoken.model"
@@ -38,6 +40,10 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} must hold a JSON object")
     return content
+
+
+def is_head(folder: Path) -> bool:
+    return head_kind(read_json(folder / "config.json")) is not None
 
 
 def quantization_settings(folder: Path) -> dict[Path, dict[str, Any]]:
@@ -110,6 +116,8 @@ def weight_entries(names: Collection[str], folder: Path, model: str) -> list[str
             f"{model} has several weight files and no index that says which to load: {', '.join(found)}. "
             f"Keep one, name it as model_file_base_name in {SETTINGS_FILES[0]}, or add model{WEIGHT_INDEX_SUFFIX}"
         )
+    if PICKLED_HEAD in names and (folder / "config.json").is_file() and is_head(folder):
+        return [PICKLED_HEAD]
     others = sorted(name for name in names if name.endswith((".bin", ".pt", ".pth", ".gguf")))
     hint = f"; it has {others[0]}, which must be converted to safetensors first" if others else ""
     raise CheckpointError(f"{model} has no .safetensors weights{hint}")

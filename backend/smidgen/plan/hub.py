@@ -18,6 +18,7 @@ from smidgen.engine.hub_listing import RETRIED_STATUSES, list_files
 from smidgen.errors import CheckpointError, SmidgenError
 from smidgen.files.encoders import refuse_encoder_on_hub
 from smidgen.files.model_folder import (
+    PICKLED_HEAD,
     PROCESSOR_FILES,
     SETTINGS_FILES,
     WEIGHT_INDEX_SUFFIX,
@@ -100,7 +101,7 @@ def _fill(folder: Path, repo: str, revision: str | None) -> None:
         (folder / name).symlink_to(Path(hf_hub_download(repo, name, revision=commit)).absolute())
 
     def add_weights(name: str) -> None:
-        if (cache / name).exists():
+        if (cache / name).exists() or name == PICKLED_HEAD:  # which has no header
             link(name)
         else:
             _write_hollow(folder / name, hf_hub_url(repo, name, revision=commit))

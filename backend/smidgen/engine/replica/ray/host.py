@@ -11,8 +11,7 @@ import ray
 from smidgen.contracts.config import ModelConfig
 from smidgen.engine.download import draft_folder, model_folder
 from smidgen.errors import EngineError
-from smidgen.files.draft_head import is_head
-from smidgen.files.model_folder import fingerprints
+from smidgen.files.model_folder import fingerprints, is_head
 from smidgen.system.channels import Listener, watched
 from smidgen.system.child_process import WORKER, ChildProcess
 
