@@ -55,9 +55,12 @@ class ImageLoader:
         async def load_one(number: int, source: object) -> ResizedImage:
             if isinstance(source, ResizedImage) and source in self.store:
                 return source
-            threads, work = (_fetchers, self._fetched) if sources.is_url(source) else (_decoders, self._resized)
+            if sources.is_url(source):
+                work = _fetchers.submit(self._fetched, str(source), salt, tally)
+            else:
+                work = _decoders.submit(self._resized, source, salt, tally)
             try:
-                return await asyncio.wrap_future(threads.submit(work, source, salt, tally))
+                return await asyncio.wrap_future(work)
             except InvalidRequest as error:
                 raise InvalidRequest(f"image {number} of {len(given)}: {error}") from None
 

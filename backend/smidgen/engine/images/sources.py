@@ -29,11 +29,12 @@ def is_url(source: object) -> bool:
 def read(source: str | bytes | os.PathLike[str]) -> bytes:
     """Of any but a URL. A string is never a path, since it may be a caller's."""
     if isinstance(source, os.PathLike):
+        path = os.fspath(source)
         try:
-            with open(source, "rb") as file:
+            with open(path, "rb") as file:
                 source = file.read(MAX_IMAGE_BYTES + 1)
         except OSError as error:
-            raise InvalidRequest(f"cannot read {source}: {error.strerror}") from None
+            raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
     data = _decoded(source) if isinstance(source, str) else source
     _check_size(len(data))
     return data

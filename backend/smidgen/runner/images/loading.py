@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -16,7 +17,6 @@ from smidgen.ranks.group import Group
 from smidgen.runner.images.encoder import ImageEncoder
 from smidgen.runner.images.steps import Images
 from smidgen.runner.limits import StepLimits
-from smidgen.runner.loading import Report
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def load_images(
     group: Group,
     dtype: torch.dtype,
     max_context: int,
-    report: Report,
+    report: Callable[[Progress], None],
 ) -> Images | TextOnly:
     encoder = None
     if isinstance(vision, VisionSpec) and group.rank == 0:

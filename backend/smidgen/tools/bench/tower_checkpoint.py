@@ -76,7 +76,8 @@ def _write_tokenizer(folder: Path, vocab_size: int) -> dict[str, int]:
     tokenizer = Tokenizer.from_file(path)
     tokenizer.add_special_tokens(list(_TOKENS.values()))
     tokenizer.save(path)
-    return {key: tokenizer.token_to_id(token) for key, token in _TOKENS.items()}
+    ids = tokenizer.get_vocab()
+    return {key: ids[token] for key, token in _TOKENS.items()}
 
 
 def _tensors(tower: Config) -> Tensors:
