@@ -140,7 +140,7 @@ class Runner:
     def forward(self, step: Step) -> None:
         if self.host_cache:
             self.host_cache.begin(step)
-        for admission in step.admitted if self.group.rank == 0 else ():
+        for admission in step.admitted if self.group.rank == 0 and not self._pooler else ():
             self._sampler.admit(admission)
         self._rows.begin(step)
         for source, destination in step.state_copies:
