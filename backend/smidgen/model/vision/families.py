@@ -23,6 +23,7 @@ _Spreads = tuple[PositiveFloat, PositiveFloat, PositiveFloat]
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 _CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 _BILINEAR = 2
+_GEMMA4_TOKENS = 1120  # the most that its processor allows; the tower's positions would not reach much further
 
 
 class _Processor(BaseModel, allow_inf_nan=False, defer_build=True):
@@ -113,7 +114,7 @@ def _gemma4(config: _Config, processor: _Processor, most: int | None) -> tuple[d
     tower = config.vision_config
     text = config.text_config
     side = tower.patch_size * (tower.merge_size or 3)
-    tokens = most or processor.max_soft_tokens
+    tokens = min(most or processor.max_soft_tokens, _GEMMA4_TOKENS)
     if config.model_type == "gemma4_unified":  # there an image's tokens would see each other beyond the window
         tokens = min(tokens, text.sliding_window or tokens)
     images = {"family": "gemma4", "token_side": side, "most_pixels": tokens * side**2}
