@@ -32,7 +32,7 @@ def check_printed(messages: list[Json], tokenizer: Tokenizer, has_tools: bool, n
         if not parts_of(message["content"]):
             continue
         if no_images:
-            raise InvalidRequest(f"messages.{place} has an image, but {no_images}")
+            raise InvalidRequest(f"messages.{place}.content must have no image: {no_images}")
         role = message["role"]
         if not prints_images(tokenizer, has_tools, role if role in _PROBED_ROLES else "user"):
             raise InvalidRequest(f"messages.{place}: this model's chat template takes no image from the {role}")
