@@ -635,7 +635,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ("chat", {"reasoning_effort": "low", "reasoning": {"effort": "high"}}, None, "given twice"),
         ("chat", {"allowed_token_ids": [999]}, None, "allowed_token_ids has the token id 999"),
         ("chat", {"messages": [{"role": "user"}]}, "messages.0.content", "must be a string"),
-        ("chat", {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages.0 has an image", "takes only text"),
+        ("chat", {"messages": [{"role": "user", "content": [IMAGE]}]}, "messages.0.content", "takes only text"),
         ("chat", {"messages": [{"role": "user", "content": "no"}]}, None, "template refuses these messages: not that"),
         ("chat", {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ("chat", {"max_tokens": 2, "max_completion_tokens": 3}, None, "max_tokens is given twice"),
