@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from smidgen import CheckpointError, ConfigError, Engine
 from smidgen.commands.main import main
 from smidgen.server.worker_spec import worker_spec_keys
+from smidgen.tools.bench.random_dflash import write_random_dflash
 from support.dense_adapters import PROMPT, SCORED, DenseAdapters
 from support.models import COMMITTED, EXHAUSTIVE
 from support.ray_nodes import ENVIRONMENT, lose, ray_nodes
@@ -87,11 +88,14 @@ def test_the_life_of_a_cluster(hub, tmp_path, monkeypatch, caplog):
             start.result(180)
 
         injected = {"TENSOR_PARALLEL_SIZE": "2", "PIPELINE_PARALLEL_SIZE": "1", "RAY_ADDRESS": nodes.address}
-        command = serve_command("org/model", "--device", "cpu", "--max-context", "128", "--max-restarts", "0")
+        write_random_dflash(tmp_path / "dflash", json.loads((MODEL / "config.json").read_text()), block=2)
+        flags = ("--max-context", "128", "--max-restarts", "0", "--draft-model", str(tmp_path / "dflash"))
+        command = serve_command("org/model", "--device", "cpu", *flags)
         with launched(command, env=injected | own_cache("server")) as server:
             server.wait_until_ready()
             ranks = re.findall(rf"rank (\d) on {NODE}: process (\d+)", server.log)
             assert len({node for _, node, _ in ranks}) == 2
+            assert "The DFlash head drafts" in server.log  # of which each rank has loaded a part
             for node in ("head", "second"):
                 assert list((tmp_path / node).glob(f"*/snapshots/{COMMIT}/model.safetensors"))
 
