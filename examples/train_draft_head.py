@@ -54,12 +54,13 @@ def chat_with_itself(model, tokenizer, taps, chats, length):
 
     AttentionInterface.register("in_place", attend)
     model.set_attn_implementation("in_place")
+    hooks = []
     for index, tap in enumerate(taps):
 
         def keep(module, arguments, index=index):
             states[:, new, index] = arguments[0]
 
-        [*model.model.layers, model.model.norm][tap].register_forward_pre_hook(keep)
+        hooks.append([*model.model.layers, model.model.norm][tap].register_forward_pre_hook(keep))
     while new.stop <= total:
         tokens[:, new] = inputs
         logits = model(inputs, position_ids=torch.arange(total)[None, new], use_cache=False).logits[:, -1]
@@ -68,6 +69,8 @@ def chat_with_itself(model, tokenizer, taps, chats, length):
         chances = (best.values / torch.where(is_answering, 0.5, 1.0)).softmax(1)
         inputs = best.indices.gather(1, chances.multinomial(1))
         new = slice(new.stop, new.stop + 1)
+    for hook in hooks:
+        hook.remove()
     return tokens, states
 
 
