@@ -9,7 +9,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from smidgen.ops.selection import Run
 from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.paging import PagedBatch, read
-from smidgen_kernels.spare_rows import new_rows
 
 # cuDNN, which torch may prefer, makes a plan for each new length, and that takes longer than many layers.
 ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -46,7 +45,8 @@ class Block:
             decode_tokens=len(own),
             prefill_starts=batch.rows.new_full((1,), len(own)),
         )
-        return causal(new_rows(own, *own.shape).copy_(own), cache, cache_scales, as_decodes, scoring)
+        # A copy, with the alignment that the kernels were compiled for.
+        return causal(own.clone(), cache, cache_scales, as_decodes, scoring)
 
     def _within_window(
         self,
