@@ -20,6 +20,7 @@ from smidgen.ops import Selector
 from smidgen.plan.machine import Machine
 from smidgen.plan.planner import Planner, open_model
 from smidgen.runner import startup
+from smidgen.runner.speculation import paged_head
 from support.adapters import write_adapter
 from support.core import Core, prompt_of
 from support.families import COMMON, CONFIGS
@@ -127,6 +128,17 @@ def test_answers_are_unchanged_through_chunks_and_preemption(qwen):
         run_checked(core, passes, reference, [each for each in requests if "stop_token_ids" not in each[1]], every=9)
     assert_same_answers(answers, Core(folder, speculate=0).run(requests))
     assert_some_accepted(stats)
+
+
+def test_padding_to_the_sizes_of_graphs_changes_no_draft(qwen, monkeypatch):
+    """A replay calls what was recorded again, on the same memory."""
+    folder, reference = qwen
+    recorder = mock.Mock(record=lambda run: ([mock.Mock(replay=run)], run()))
+    monkeypatch.setattr(paged_head, "Recorder", lambda *_: recorder)
+    monkeypatch.setattr(paged_head, "_fits_graphs", lambda decoder: True)
+    requests = [(prompt_of(length, length), {"max_tokens": 9}) for length in (3, 19, 50)]
+    with noting_passes(VOCAB) as passes:
+        run_checked(speculating(folder, **SMALL), passes, reference, requests, every=4)
 
 
 def test_answers_are_unchanged_under_grammars_and_penalties(qwen):

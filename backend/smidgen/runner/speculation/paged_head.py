@@ -104,10 +104,7 @@ class PagedHead:
         self._device = target.device
         self.cache_plan = CachePlan(self.spec.caches(decoder.shard, decoder.max_context), layout, target.cache_dtype)
         self.pages: dict[int, torch.Tensor] = {}
-        group = decoder.group
-        samples_on_host = REFERENCE in decoder.ops.selector.chosen[SAMPLE.name]
-        fits_graphs = decoder.ops.fit_cuda_graphs and group.fits_cuda_graphs and not samples_on_host
-        self._uses_graphs = bool(group.smallest(int(fits_graphs)))
+        self._uses_graphs = _fits_graphs(decoder)
         order = decoder.vocabulary.head.input_order
         self._natural_order = None if order is None else order.argsort()
         self._no_prefills = rows.accepted.new_zeros(1)
@@ -228,6 +225,13 @@ class _Draw:
         group.broadcast(tokens)
         self._chains[1:][links] = tokens
         return tokens
+
+
+def _fits_graphs(decoder: Decoder) -> bool:
+    """On every rank. Unlike a model's graphs, these sample, which the reference does on the host."""
+    group = decoder.group
+    samples_on_host = REFERENCE in decoder.ops.selector.chosen[SAMPLE.name]
+    return bool(group.smallest(int(decoder.ops.fit_cuda_graphs and group.fits_cuda_graphs and not samples_on_host)))
 
 
 def _up_to(count: int, like: torch.Tensor) -> torch.Tensor:
