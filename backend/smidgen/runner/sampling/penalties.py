@@ -81,7 +81,7 @@ class Penalties:
     def _add_drafts(self, seen: torch.Tensor, penalized: list[int], rows: list[int], inputs: torch.Tensor) -> None:
         """A place counts the drafts up to its own as generated, since its token stands only if they do."""
         offsets = []
-        drafts = []
+        drafts: list[int] = []
         first = 0
         for index, place in enumerate(penalized):
             if index == 0 or rows[place] != rows[place - 1]:
