@@ -15,7 +15,6 @@ from smidgen.files.model_folder import PICKLED_HEAD, refuse_lfs_pointer, weight_
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 HEADERS_ONLY = torch.device("meta")  # as the device of a checkpoint whose values are not read, and may be absent
-_MOST_PINNED_BYTES = 2**24  # torch keeps the pinned memory that it has handed out
 _MOST_CHECKED_ON_HOST = 2**15  # bytes; for these, that is quicker than waiting for the device
 _DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
@@ -69,9 +68,6 @@ def _cut(mapped: torch.Tensor, cut: Cut) -> torch.Tensor:
 
 def _copy(part: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy even on the CPU: a mapped file that is replaced while we serve would change the weights."""
-    if device.type == "cuda" and part.is_contiguous() and part.nbytes <= _MOST_PINNED_BYTES:
-        # Every core takes a part of the file's page faults, and the host does not wait for the device.
-        return part.pin_memory().to(device, copy=True, non_blocking=True)
     return part.to(device, copy=True).contiguous()
 
 
