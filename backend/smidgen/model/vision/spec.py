@@ -14,7 +14,7 @@ _PARTS = ("visual.", "vision_tower.", "multi_modal_projector.", "embed_vision.")
 # Uploads and the releases of transformers differ in these.
 _RESPELT = {".vision_model.": ".", "vision_embedder.": "embed_vision.", ".multimodal_embedder.": "."}
 _VALUES_IN_A_WORD = 8  # of a packed weight, which mostly has 4 bits
-_WIDTH_COPIES = 20  # attention rotates its queries and keys in float32
+_WIDTH_COPIES = 24  # attention rotates its queries and keys in float32
 _MLP_COPIES = 4
 _MASK_COPIES = 3
 _FLOAT_PIXEL_BYTES = 3 * 3 * torch.float32.itemsize  # three copies of three colours
