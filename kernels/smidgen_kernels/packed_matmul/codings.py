@@ -20,3 +20,9 @@ def e4m3_factor(bfloat16: bool) -> float:
 def table_coding(table: Sequence[float], dtype: torch.dtype) -> str:
     """The values' bytes in hexadecimal. They are compiled into the kernel."""
     return bytes(torch.tensor(table, dtype=dtype, device="cpu").view(torch.uint8).tolist()).hex()
+
+
+# This table is itself a float, so its bits can be moved into place instead.
+E2M1_IN_BFLOAT16 = table_coding(
+    [sign * size for sign in (1, -1) for size in (0.0, 0.5, 1, 1.5, 2, 3, 4, 6)], torch.bfloat16
+)

@@ -32,6 +32,11 @@ def _expansion_ptx(shift: int, bits: int, coding: str, bfloat16: bool, scaled: b
     elif coding == "e4m3":
         lines = [f"shl.b32 t, $1, {8 - shift}", f"shr.b32 u, t, {4 if bfloat16 else 1}"]
         lines += [f"and.b32 u, u, {'0x07f007f0' if bfloat16 else '0x3f803f80'}", "lop3.b32 t, t, 0x80008000, u, 0xea"]
+    elif bfloat16 and coding == codings.E2M1_IN_BFLOAT16:
+        # One multiplication puts a code both at the sign and at the foot of the exponent. That is 2**126 too small.
+        lines = [f"shr.b32 t, $1, {shift // 8 * 8}", f"and.b32 t, t, {0x000F000F << shift % 8}"]
+        lines += [f"mul.lo.u32 t, t, {0x1040 >> shift % 8}", "and.b32 t, t, 0x81c081c0"]
+        lines += ["mov.b32 v, 0x7e807e80", "mov.b32 u, 0x80008000", f"{fma} t, t, v, u"]
     else:
         # prmt picks four bytes out of eight. So the low and the high bytes of four weights are each looked up in both
         # halves of the table, and bit 3 chooses. The assembler merges what the fields of one word have in common.

@@ -20,15 +20,33 @@ _shared_layout = functools.cache(gl.NVMMASharedLayout)  # making one takes micro
 
 
 @gluon.jit
-def ring_barriers(STAGES: gl.constexpr) -> tuple[gl.shared_memory_descriptor, ...]:
+def ring_barriers(STAGES: gl.constexpr, FILLERS: gl.constexpr = 1) -> tuple[gl.shared_memory_descriptor, ...]:
     """For each stage, one that says it is filled, and one that says both warpgroups have emptied it."""
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=1)
+        mbarrier.init(filled.index(stage), count=FILLERS)
         mbarrier.init(emptied.index(stage), count=2)
     fence_async_shared()
     return filled, emptied
+
+
+@gluon.jit
+def pass_over(
+    filled: gl.shared_memory_descriptor, emptied: gl.shared_memory_descriptor, first: gl.tensor, steps: gl.tensor
+) -> None:
+    """For a warpgroup that has no part in a tile."""
+    STAGES: gl.constexpr = filled.shape[0]
+    for count in range(first, first + steps):
+        mbarrier.wait(filled.index(count % STAGES), count // STAGES & 1)
+        sync_warpgroup()
+        mbarrier.arrive(emptied.index(count % STAGES))
+
+
+@gluon.jit
+def tile_entry(listed: gl.tuple, row_tile: gl.tensor) -> gl.tensor:
+    """From `expert_rows.list_tiles` and its length. It is 0 after the last."""
+    return gl.load(listed[0] + row_tile, row_tile < listed[1], 0)
 
 
 @gluon.jit
@@ -56,7 +74,7 @@ def await_stores() -> None:
     gl.inline_asm_elementwise("cp.async.bulk.wait_group 0; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
 
 
-def descriptor(tensor: torch.Tensor, *block: int) -> TensorDescriptor:
-    swizzle = block[-1] * tensor.element_size() if len(block) > 1 else 0
+def descriptor(tensor: torch.Tensor, *block: int, swizzled: bool = True) -> TensorDescriptor:
+    swizzle = block[-1] * tensor.element_size() if swizzled and len(block) > 1 else 0
     layout = _shared_layout(swizzle, 8 * tensor.element_size(), len(block))
     return TensorDescriptor.from_tensor(tensor, list(block), layout)

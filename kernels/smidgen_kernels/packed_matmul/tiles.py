@@ -55,6 +55,7 @@ PORTABLE_TILES = (
 # Fewer for experts, whose rows are only guessed.
 HOPPER_EXPERT_TILES = tuple(HOPPER_TILES[index] for index in (0, 1, 3, 5, 7, 8))
 PORTABLE_EXPERT_TILES = tuple(PORTABLE_TILES[index] for index in (0, 2, 3))
+_FEW_ROWS_EACH = 21  # of an expert, on average
 _TALL_TILE_GAIN = 1.15  # its speed over that of the tile before it, when both fill the card
 
 
@@ -107,6 +108,11 @@ def choose_for_experts(gpu: Gpu, rows: int, outputs: int, inputs: int, experts: 
     return choose_among(
         tiles=expert_tiles_for(gpu), gpu=gpu, rows=ceil_div(3 * rows, 2 * busy), outputs=busy * outputs, inputs=inputs
     )
+
+
+def has_many_rows(rows: int, experts: int) -> bool:
+    """Whether the Gluon kernel is the faster for stacked experts."""
+    return rows > _FEW_ROWS_EACH * experts
 
 
 def rows_covering_choices(

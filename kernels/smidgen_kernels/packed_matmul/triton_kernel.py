@@ -8,6 +8,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from smidgen_kernels.gpu import PTX, Gpu, ceil_div, claim_registers, power_of_two
 from smidgen_kernels.packed_matmul.expansion import expand, scales_of, side_by_side
+from smidgen_kernels.packed_matmul.expert_rows import expert_rows, most_row_tiles
 from smidgen_kernels.packed_matmul.output import GATES, finish, place_tile, room_for_parts, with_aligned_rows
 from smidgen_kernels.packed_matmul.packing import PackedMatrix
 from smidgen_kernels.packed_matmul.tiles import Tile, choose, choose_for_experts
@@ -15,7 +16,7 @@ from smidgen_kernels.spare_rows import with_spare_rows
 
 
 @triton.jit
-def _prefetch_to_l2(start: tl.tensor, size: tl.tensor) -> None:
+def prefetch_to_l2(start: tl.tensor, size: tl.tensor) -> None:
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.eq.u32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
         "=r,l,r,r",
@@ -54,22 +55,6 @@ def _weights(
         )
         weights = expand(words, group_words, BITS, SPAN, CODING, DTYPE, SCALED)
     return weights
-
-
-@triton.jit
-def _expert_rows(
-    STARTS: tl.tensor, experts: tl.tensor, row_tile: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_E: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    """The tile's expert, its first row, and the end of that expert's rows. A tile that is not needed gets no rows."""
-    expert = tl.arange(0, BLOCK_E)
-    start = tl.load(STARTS + expert, expert < experts, 0)
-    end = tl.load(STARTS + expert + 1, expert < experts, 0)
-    tiles = tl.cdiv(end - start, BLOCK_M)
-    within = row_tile - tl.cumsum(tiles) + tiles
-    # Three numbers in one word take one reduction.
-    found = expert.to(tl.int64) << 48 | (start + within * BLOCK_M).to(tl.int64) << 24 | end
-    found = tl.sum(tl.where((within >= 0) & (within < tiles), found, 0))
-    return found >> 48, (found >> 24 & 0xFFFFFF).to(tl.int32), (found & 0xFFFFFF).to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["rows", "row_tiles", "steps", "experts", "before_lora"])
@@ -123,7 +108,7 @@ def _packed_matmul(
     strip = steps * STEP_WORDS
     if STARTS is not None:
         # Read before the wait below: `dispatch` lets no kernel start until the routing is written.
-        expert, first_row, end_row = _expert_rows(STARTS, experts, row_tile, BLOCK_M, BLOCK_E)
+        expert, first_row, end_row = expert_rows(STARTS, experts, row_tile, BLOCK_M, BLOCK_E)
         CODES += expert * (padded_outputs // 64) * strip
         GROUPS += expert * (steps * DEPTH // SPAN) * padded_outputs
         if BIAS is not None:
@@ -149,7 +134,7 @@ def _packed_matmul(
         # Weights can travel while the kernel before this one ends. More than two steps' worth slowed that one down.
         for index in tl.static_range(BLOCK_N // 64):
             start = CODES + (first_output // 64 + index) * strip + first_step * STEP_WORDS
-            _prefetch_to_l2(start, tl.minimum(2, end_step - first_step) * STEP_WORDS * 2)
+            prefetch_to_l2(start, tl.minimum(2, end_step - first_step) * STEP_WORDS * 2)
         gdc_wait()
         if before_lora:
             gdc_launch_dependents()
@@ -210,8 +195,7 @@ def packed_matmul_with(
     def launch(x: torch.Tensor, y: torch.Tensor) -> None:
         rows, inputs = x.shape
         experts = 1 if starts is None else len(matrix.codes)
-        # The most that any routing needs, since the host does not know this one.
-        row_tiles = min(experts, rows) + max(rows - experts, 0) // tile.rows
+        row_tiles = most_row_tiles(rows, experts, tile.rows)
         tiles = row_tiles * ceil_div(y.shape[1] * (2 if matrix.gate else 1), tile.outputs)
         tma = gpu.is_hopper and tile.rows >= 32
         # Dense weights are so large that half a step, and fewer of them, fill the shared memory.
