@@ -9,9 +9,11 @@ import pytest
 pytest.importorskip("triton")
 
 from smidgen.model.sharding import Shard
+from smidgen_kernels.fp8_experts.tiles import TILES as FP8_TILES
 from smidgen_kernels.packed_matmul.packing import pack
 from smidgen_kernels.packed_matmul.tiles import expert_tiles_for
 from support import interpreter
+from support.grouped_variants import Fp8ExpertVariant
 from support.matmul_variants import (
     CLAMPED,
     MXFP4,
@@ -30,10 +32,11 @@ REAL_PACKINGS = ("fp4-g16", MXFP4, "int4-g32", "int4-g64", "int4-g128", "fp8-g12
 
 
 def checks():
-    """Variants, each with its cases: rows, outputs, inputs, split, and for a lone matrix its gate."""
+    """Variants, each with its cases: the arguments of its `launch`."""
     yield FusedExpertVariant(TILES[0], MXFP4, CLAMPED, True), [(2, 64, 704, 2)]
     yield FusedExpertVariant(TILES[3], "int4-g32", None, True), [(33, 64, 704, 1)]
     yield FusedExpertVariant(TILES[2], "int4-g64", RELU2, False), [(2, 64, 1856, 1)]
+    yield Fp8ExpertVariant(FP8_TILES[0]), [(144, 300, "silu", True, (0, 1, 9), 2), (144, 192, None, False, (2, 0), 1)]
     if EXHAUSTIVE:  # FP8 blocks that end short
         yield FusedExpertVariant(TILES[0], "fp8-g128", RELU2, True), [(2, 576, 192, 2)]
     for index, packing in enumerate(REAL_PACKINGS if EXHAUSTIVE else ()):
@@ -75,6 +78,7 @@ def test_only_the_last_rank_is_padded(width, ranks):
 
 if __name__ == "__main__":
     interpreter.speed_up()
+    interpreter.convert_fp8_exactly()
     cpu = target_for("h100", "float16", "cpu")
     for activation in activation_variants():
         activation.check(cpu)

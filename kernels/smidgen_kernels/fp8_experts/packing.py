@@ -24,7 +24,6 @@ class Fp8Stack:
     half: int  # the outputs in the first half
     outputs: int  # in both
     gate: str | None  # the kernel gives this function of the first half, times the second
-    before_lora: bool = False  # the next kernel needs only x, and may run beside this one
 
     @property
     def width(self) -> int:

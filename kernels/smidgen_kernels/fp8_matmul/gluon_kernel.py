@@ -7,9 +7,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 from triton.language.extra.cuda import gdc_wait
 
 from smidgen_kernels.fp8_matmul import triton_kernel
+from smidgen_kernels.fp8_matmul.gluon_blocks import Blocks, Layout, Strides, multiply_into
 from smidgen_kernels.fp8_matmul.packing import PackedMatrix
+from smidgen_kernels.fp8_matmul.reference import BLOCK
 from smidgen_kernels.fp8_matmul.rounding import Rounded
-from smidgen_kernels.fp8_matmul.tiles import choose
+from smidgen_kernels.fp8_matmul.tiles import choose, halves_for
 from smidgen_kernels.gpu import Gpu, ceil_div
 from smidgen_kernels.packed_matmul.output import GATES, place_tile
 from smidgen_kernels.packed_matmul.ring import (
@@ -152,8 +154,33 @@ def multiply_with(x: Rounded, matrix: PackedMatrix, gpu: Gpu, tile: Tile) -> tor
     return y if y.shape[1] == matrix.outputs else y[:, : matrix.outputs].contiguous()
 
 
+def multiply_squares(x: Rounded, matrix: PackedMatrix, gpu: Gpu, halves: int) -> torch.Tensor:
+    """For a matrix `in_squares`, with tiles of one or two blocks of outputs."""
+    outputs, inputs = matrix.codes.shape
+    span = halves * BLOCK
+    y = x.codes.new_empty(len(x.codes), matrix.outputs, dtype=x.dtype)
+    layout = Layout(
+        pairs=outputs // span,
+        halves=halves,
+        steps=inputs // BLOCK,
+        runs=Strides(16, 0, 0) if matrix.gate else Strides(16 * halves, 0, 16),
+        half_rows=8 if matrix.gate else 0,  # gate and up take turns, in runs of 8
+        step_inputs=BLOCK,
+        scales=Strides(span, outputs, 8 if matrix.gate else BLOCK),
+        columns=Strides(BLOCK if matrix.gate else span, 0, BLOCK),
+        first_end=matrix.outputs,
+    )
+    codes = matrix.codes.view(-1, 16 if matrix.gate else 8, inputs)
+    multiply_into(y, x, Blocks(codes, matrix.scales, layout, matrix.gate), gpu)
+    return y
+
+
 def multiply(x: Rounded, matrix: PackedMatrix, gpu: Gpu) -> torch.Tensor:
-    """This kernel in place of the widest tiles, and the Triton kernel for the rest."""
+    """A Gluon kernel in place of the widest tiles, and the Triton kernel for the rest."""
+    if matrix.in_squares:
+        halves = halves_for(gpu, len(x.codes), len(matrix.codes), matrix.gate is not None)
+        if halves:
+            return multiply_squares(x, matrix, gpu, halves)
     tile, split = choose(gpu, len(x.codes), *matrix.codes.shape, matrix.by_block)
     if tile.outputs == 128 and not matrix.by_block:
         return multiply_with(x, matrix, gpu, tile)

@@ -19,6 +19,7 @@ class PackedMatrix:
     # Whether each block's sum is moved to float32. Hopper's tensor cores add FP8 products with about the precision of
     # bfloat16, which is not enough for float16.
     by_block: bool
+    in_squares: bool = False  # it is `blocked`, and 128 outputs in a row share each scale
     before_lora: bool = False  # the next kernel needs only x, and may run beside this one
 
     @property
@@ -34,6 +35,12 @@ def sums_by_block(matrix: Fp8Matrix, dtype: torch.dtype) -> bool:
     return matrix.blocked or dtype == torch.float16
 
 
+def _in_squares(scales: torch.Tensor, gate: str | None) -> bool:
+    if gate and len(scales) % (2 * BLOCK):
+        return False
+    return torch.equal(scales, scales[::BLOCK].repeat_interleave(BLOCK, 0)[: len(scales)])
+
+
 def pack(matrix: Fp8Matrix, dtype: torch.dtype, gate: str | None) -> PackedMatrix:
     weights = matrix.weights
     assert weights.output_scales is not None
@@ -46,4 +53,5 @@ def pack(matrix: Fp8Matrix, dtype: torch.dtype, gate: str | None) -> PackedMatri
         input_limit=matrix.input_limit,
         gate=gate,
         by_block=sums_by_block(matrix, dtype),
+        in_squares=matrix.blocked and _in_squares(scales, gate),
     )

@@ -24,6 +24,16 @@ class Rounded(NamedTuple):
 
 
 @triton.jit
+def scale_for(largest: tl.tensor) -> tl.tensor:
+    return tl.maximum(largest * (1 / LARGEST), SMALLEST_SCALE)
+
+
+@triton.jit
+def rounded_at(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return (x * tl.div_rn(1.0, scale)).to(tl.float8e4nv)  # it saturates
+
+
+@triton.jit
 def _round_rows(
     X: tl.tensor,
     CODES: tl.tensor,
@@ -44,13 +54,19 @@ def _round_rows(
     x = tl.load(X + row * inputs + column, column < inputs, 0.0).to(tl.float32)
     largest = tl.max(tl.abs(x), 1, keep_dims=True) if BLOCKED else tl.max(tl.abs(x))
     largest = tl.where(largest > limit, limit, largest)
-    scale = tl.where(static_scale > 0, static_scale, tl.maximum(largest * (1 / LARGEST), SMALLEST_SCALE))
-    scaled = x * tl.div_rn(tl.full(scale.shape, 1, tl.float32), scale)
-    tl.store(CODES + row * padded_inputs + column, scaled.to(tl.float8e4nv), column < padded_inputs)  # saturates
+    scale = tl.where(static_scale > 0, static_scale, scale_for(largest))
+    tl.store(CODES + row * padded_inputs + column, rounded_at(x, scale), column < padded_inputs)
     if BLOCKED:
         tl.store(SCALES + block * padded_rows + row, scale, block * BLOCK < padded_inputs)
     else:
         tl.store(SCALES + row, scale)
+
+
+def empty_rounded(like: torch.Tensor, rows: int, inputs: int, blocked: bool) -> Rounded:
+    blocks = ceil_div(inputs, reference.BLOCK)
+    codes = new_rows(like, rows, blocks * reference.BLOCK, dtype=torch.float8_e4m3fn)
+    scales = like.new_empty(blocks if blocked else 1, ceil_div(rows, 16) * 16, dtype=torch.float32)
+    return Rounded(codes, scales, like.dtype)
 
 
 def round_rows(x: torch.Tensor, matrix: PackedMatrix, gpu: Gpu) -> Rounded:
@@ -61,10 +77,8 @@ def round_rows_with(
     x: torch.Tensor, gpu: Gpu, static_scale: float | None = None, blocked: bool = False, limit: float = math.inf
 ) -> Rounded:
     rows = len(x)
-    used_blocks = ceil_div(x.shape[1], reference.BLOCK)
-    codes = new_rows(x, rows, used_blocks * reference.BLOCK, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(used_blocks if blocked else 1, ceil_div(rows, 16) * 16, dtype=torch.float32)
-    blocks = max(8, power_of_two(used_blocks))
+    codes, scales, _ = empty_rounded(x, rows, x.shape[1], blocked)
+    blocks = max(8, power_of_two(codes.shape[1] // reference.BLOCK))
     _round_rows[(rows,)](
         x, codes, scales, x.shape[1], codes.shape[1], scales.shape[1], static_scale or 0.0, limit, blocks, blocked,
         num_warps=min(16, max(4, blocks // 4)), **gpu.chaining,

@@ -30,7 +30,9 @@ def tiles_for(gpu: Gpu, by_block: bool) -> tuple[Tile, ...]:
     if not by_block:
         return tuple(HOPPER_TILES)
     *tiles, _tallest = HOPPER_TILES
-    return tuple(tile._replace(depth=128, stages=min(8, tile.stages * tile.depth // 128)) for tile in tiles)
+    tiles = [tile._replace(depth=128, stages=min(8, tile.stages * tile.depth // 128)) for tile in tiles]
+    # A program waits for each block's sum, so it takes more of them to keep a processor busy.
+    return tuple(tile._replace(stages=4, resident=4) if tile.rows in (32, 64) else tile for tile in tiles)
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -41,9 +43,25 @@ def choose(gpu: Gpu, rows: int, outputs: int, inputs: int, by_block: bool) -> tu
     tiles = tiles_for(gpu, by_block)
     if not gpu.is_hopper:
         return choose_among(tiles, gpu, rows=rows, outputs=outputs, inputs=inputs)
+    short = tiles[0] if rows <= tiles[0].rows else tiles[1]
+    if by_block and programs(short) <= gpu.processors * (short.resident if rows <= FEW_ROWS else 2):
+        if outputs >= short.outputs * gpu.processors or inputs <= 2048:
+            return short, 1
+        return short, min(short.max_split, gpu.processors * short.resident // programs(short), inputs // 1024)
     if rows <= FEW_ROWS:
         tile = next(tile for tile in tiles if rows <= tile.rows)
         worthwhile = inputs // max(4096, 128 * tile.rows)
         return tile, max(1, min(tile.max_split, gpu.processors // programs(tile), worthwhile))
     times = {tile: time for tile, time in zip(tiles, HOPPER_TILES.values(), strict=False) if tile.rows >= FEW_ROWS}
     return min(times, key=lambda tile: ceil_div(programs(tile), gpu.processors) * times[tile]), 1
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def halves_for(gpu: Gpu, rows: int, outputs: int, is_gated: bool) -> int | None:
+    """The blocks of outputs in a tile of the Gluon kernel for block scales. None: the Triton kernel is the faster."""
+    blocks = ceil_div(rows, 128) * (outputs // 128)
+    if rows <= FEW_ROWS or blocks <= gpu.processors // 2:
+        return None
+    if is_gated or outputs % 256:
+        return 2 if is_gated else 1
+    return 1 if ceil_div(blocks, gpu.processors) < 1.7 * ceil_div(blocks, 2 * gpu.processors) else 2
