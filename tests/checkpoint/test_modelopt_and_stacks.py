@@ -67,7 +67,7 @@ def test_mixed_precision_with_experts_whose_scales_all_differ(tmp_path, experts)
     edit_config(tmp_path, text_config={"quantization_config": settings})
     plan = assert_served_and_planned(model, tmp_path, 3)
     assert plan.quantization == "modelopt"
-    assert "expert_matmul" in plan.kernels  # the experts are stacked for one kernel
+    assert ("fp8_" * (experts == "FP8") + "expert_matmul") in plan.kernels  # the experts are stacked for one kernel
 
 
 def compressed(**weights):
@@ -101,7 +101,7 @@ def test_experts_that_are_quantized_while_stacked(tmp_path, scheme, settings, sp
     stacked = stack_experts(tensors, EXPERTS, spell)
     save_file(stacked, tmp_path / "model.safetensors")
     edit_config(tmp_path, quantization_config=settings)
-    assert "expert_matmul" in assert_served_and_planned(model, tmp_path, ranks).kernels
+    assert {"expert_matmul", "fp8_expert_matmul"} & set(assert_served_and_planned(model, tmp_path, ranks).kernels)
 
     scales = spell(f"{LAYER}.mlp.experts.down_proj", "weight_scale")
     edit_tensors(tmp_path, {scales: stacked[scales][:2].clone()})

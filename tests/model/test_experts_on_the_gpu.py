@@ -42,7 +42,7 @@ UNLIKE = {
 
 def build(scheme, count, top_k, shared=False):
     torch.manual_seed(0)
-    target = Target(torch.device("cuda", 0), torch.float16, 256)
+    target = Target(torch.device("cuda", 0), torch.float16, 256, fp8_arithmetic=False)
     ops, shapes = Ops(Selector(target), NormShape(HIDDEN), 256), [(WIDTH, HIDDEN)] * 2 + [(HIDDEN, WIDTH)]
     router = (torch.randn(count, HIDDEN, device="cuda") / 10).half()
     weights = [
@@ -73,7 +73,8 @@ def build(scheme, count, top_k, shared=False):
 )
 def test_one_graph_serves_any_routing(scheme, count, top_k, shared):
     ops, experts, expected = build(ALIKE[scheme], count, top_k, shared)
-    assert (ops.kernels["expert_matmul"], ops.fallbacks, ops.fit_cuda_graphs) == ("triton", [], True)
+    kernel = "gluon" if ops.target.gpu.is_hopper else "triton"
+    assert (ops.kernels["expert_matmul"], ops.fallbacks, ops.fit_cuda_graphs) == (kernel, [], True)
     for tokens in (1, 5, 8, 9, 250):
         x, graph = ops.target.random(tokens, HIDDEN), torch.cuda.CUDAGraph()
         experts(x)

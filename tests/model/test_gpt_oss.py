@@ -60,7 +60,7 @@ def test_mxfp4(tmp_path, width, ranks):
 def test_on_an_h100_its_experts_take_one_kernel_and_the_room_that_is_planned(tmp_path, ranks):
     write_mxfp4(tmp_path, intermediate_size=704)
     kernels = assert_planned_as_loaded(tmp_path, "h100", ranks).kernels
-    assert kernels["expert_matmul"] == "triton"
+    assert kernels["expert_matmul"] == "gluon"
     assert "float_matmul" not in kernels
 
 

@@ -16,6 +16,7 @@ from smidgen.ops import (
     attention,
     experts,
     fp8,
+    fp8_experts,
     fp8_over_4_bits,
     gated_delta,
     linear,
@@ -42,6 +43,7 @@ def test_every_kernel_has_a_name_that_the_config_knows():
         attention,
         experts,
         fp8,
+        fp8_experts,
         fp8_over_4_bits,
         gated_delta,
         linear,
@@ -57,6 +59,7 @@ def test_every_kernel_has_a_name_that_the_config_knows():
     operations.remove(attention.ROPE_AND_ATTEND)  # it goes by the name of attention's Gluon kernel
     operations.remove(gated_delta.ABSORB)  # and this by that of the recurrence
     operations.remove(mamba.ABSORB)
+    operations.remove(fp8_experts.FP8_EXPERT_MLP)
     assert {each.name: tuple(kernel.name for kernel in each.kernels) for each in operations} == kernel_names.OPERATIONS
 
 

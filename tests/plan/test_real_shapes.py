@@ -44,7 +44,7 @@ def test_the_plan_has_the_loaders_bytes_and_no_reference_kernel(tmp_path, name, 
         plan = assert_planned_as_loaded(tmp_path, "h100", ranks)
     growth = sum(rank.weights for rank in plan.ranks) / stored
     print(f"{name} on {ranks}: {growth:.3f} times the size on disk")
-    assert plan.kernels["expert_matmul"] == "triton"
+    assert plan.kernels["expert_matmul"] == "gluon"
     assert "torch" not in "".join(plan.kernels.values())
     if EXHAUSTIVE:  # among few experts, latent attention's kv_b_proj would weigh too much: it is kept unpacked
         assert 1 <= growth < 1.2

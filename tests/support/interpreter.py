@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
@@ -16,6 +17,20 @@ def speed_up():
     # It would test each integer operation for overflow, and drop the result outside debug mode.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
+def convert_fp8_exactly():
+    """Its own conversion loses the carry when a value rounds up to the next power of two."""
+    convert = interpreter._convert_float
+
+    def exact(values, source, result, rounding):
+        if result == tl.float8e4nv and source == tl.float32:
+            return torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        if source == tl.float8e4nv and result == tl.float16:
+            return torch.tensor(values).view(torch.float8_e4m3fn).half().numpy()
+        return convert(values, source, result, rounding)
+
+    interpreter._convert_float = exact
 
 
 def _patch_the_language_once():

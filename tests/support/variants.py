@@ -5,6 +5,7 @@ import torch
 from smidgen.ops import Target
 from smidgen_kernels.gpu import Gpu
 from support.expert_variants import expert_variants
+from support.grouped_variants import grouped_variants
 from support.layer_variants import layer_variants
 from support.mamba_variants import mamba_variants
 from support.matmul_variants import matmul_variants
@@ -25,6 +26,7 @@ def variants(card, dtype):
     return [
         *matmul_variants(gpu, dtype),
         *expert_variants(),
+        *grouped_variants(gpu),
         *trade_variants(gpu),
         *layer_variants(gpu),
         *mamba_variants(),

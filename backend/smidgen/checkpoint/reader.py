@@ -130,8 +130,13 @@ class Checkpoint:
             self._over(gate).layer_weight(name, stored(Axis(outputs.length, rows[is_gate])), inputs),
             self._over(up).layer_weight(name, stored(Axis(outputs.length, rows[~is_gate])), inputs),
         ]
-        # Experts never round their inputs, so two input scales must not keep the halves apart.
-        whole = concat([replace(half, input_scale=None) if isinstance(half, FloatWeight) else half for half in halves])
+        # Experts use no static input scale, so two of those must not keep the halves apart.
+        whole = concat(
+            [
+                replace(half, input_scale="dynamic") if isinstance(half, FloatWeight) and half.input_scale else half
+                for half in halves
+            ]
+        )
         assert whole
         return whole
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -16,9 +16,11 @@ from smidgen.checkpoint.adapters.experts import ExpertModules
 from smidgen.model.lora import LoraBatch, LoraLayer, LoraTarget
 from smidgen.model.projection import Mlp, Module, fold_order, fuse
 from smidgen.ops import Activation, Ops
-from smidgen.ops.experts import ExpertStack, ExpertWeight, Mixture, Routing
+from smidgen.ops.experts import ExpertStack, ExpertWeight, Mixture, PackedExpertStack, Routing
+from smidgen.ops.fp8_experts import Fp8ExpertStack
 from smidgen.ops.linear import Matmul
 from smidgen.ops.lora import slots_of_rows, tiles_of
+from smidgen.ops.selection import Run
 from smidgen.weights import FloatWeight
 
 Expert = tuple[Sequence[Module], Module]  # the modules before the activation, and the one after
@@ -45,6 +47,7 @@ def for_adapters(expert: Expert, modules: ExpertModules | None, index: int) -> E
 
 class OneByOne:
     orders = None  # each MLP gathers its own inputs
+    from_tokens = None
 
     def __init__(self, ops: Ops, read: ReadExperts, mixture: Mixture, activation: Activation) -> None:
         self._target = ops.target
@@ -70,29 +73,39 @@ class OneByOne:
 class _StackedProjection:
     """One matrix of each expert, and the activation after it."""
 
-    def __init__(self, ops: Ops, stack: ExpertStack, matmul: Matmul, targets: list[list[LoraTarget]]) -> None:
-        self._matmul = matmul
+    def __init__(
+        self, ops: Ops, stack: ExpertStack, matmul: Matmul, bare: Matmul, targets: list[list[LoraTarget]]
+    ) -> None:
+        self.matmul = matmul
         self.nbytes = matmul.nbytes
         self.lora_layer = None
         if ops.target.adapts_experts:
-            # Adapters come before the activation. Their kernel applies a gate that the matmul would have.
-            self._bare = matmul.before_lora()
-            self._activate = None if matmul.gate else stack.like.activate
-            self.lora_layer = LoraLayer(
-                ops, targets[0], gate=matmul.gate, limit=stack.matrix.limit, may_read_early=True, stack=targets
-            )
+            # Adapters come before the activation. Their kernel applies a gate that the packed matmul would have.
+            is_packed = isinstance(stack, PackedExpertStack)
+            gate = matmul.gate if is_packed else None
+            limit = stack.matrix.limit if is_packed else None
+            self._bare = bare
+            self._activate = None if gate else stack.like.activate
+            self.lora_layer = LoraLayer(ops, targets[0], gate=gate, limit=limit, may_read_early=True, stack=targets)
 
     def __call__(self, x: torch.Tensor, starts: torch.Tensor, lora: LoraBatch | None) -> torch.Tensor:
         if not (lora and self.lora_layer):
-            return self._matmul(x, starts)
+            return self.matmul(x, starts)
         y = self.lora_layer(x, self._bare(x, starts), lora)
         return self._activate(y) if self._activate else y
 
 
 class Stacked:
     def __init__(
-        self, ops: Ops, mixture: Mixture, up: _StackedProjection, down: _StackedProjection, orders: torch.Tensor | None
+        self,
+        ops: Ops,
+        mixture: Mixture,
+        up: _StackedProjection,
+        down: _StackedProjection,
+        orders: torch.Tensor | None,
+        from_tokens: Run | None,
     ) -> None:
+        self.from_tokens = from_tokens  # a faster way for many rows without adapters, which needs no sorted copy of x
         self._held = mixture.held
         self._tiles = ops.matmuls.expert_tiles(mixture) if ops.target.adapts_experts else None
         self.projections = (up, down)
@@ -114,10 +127,12 @@ class _Fused(NamedTuple):
     down_targets: list[LoraTarget]
 
 
-def stacked(ops: Ops, read: ReadExperts, mixture: Mixture, activation: Activation, has_bias: bool) -> Stacked | None:
+def stacked(
+    ops: Ops, read: ReadExperts, mixture: Mixture, activation: Activation, has_bias: bool, weight_only: bool = False
+) -> Stacked | None:
     """None if they cannot be. No expert is kept once it is in the stacks, so a self-test reads them again."""
     matmuls = ops.matmuls
-    fused = partial(_fused, ops=ops, activation=activation, has_bias=has_bias)
+    fused = partial(_fused, ops=ops, activation=activation, has_bias=has_bias, weight_only=weight_only)
     orders = []
     up_targets = []
     down_targets = []
@@ -133,25 +148,43 @@ def stacked(ops: Ops, read: ReadExperts, mixture: Mixture, activation: Activatio
         orders.append(expert.order)
         up_targets.append(expert.up_targets)
         down_targets.append(expert.down_targets)
-    up = matmuls.expert_linear(ups, lambda: (each.up for each in map(fused, read()) if each), mixture)
-    if up is None:
-        return None
-    down = matmuls.expert_linear(downs, lambda: (each.down for each in map(fused, read()) if each), mixture)
-    if down is None:
-        return None
-    return Stacked(
-        ops,
-        mixture,
-        up=_StackedProjection(ops, ups, up, up_targets),
-        down=_StackedProjection(ops, downs, down, down_targets),
-        orders=_order_table(ops, orders, mixture, inputs=ups.like.weight.shape[1]),
+    up = _projection(ops, ups, lambda: (each.up for each in map(fused, read()) if each), mixture, up_targets)
+    down = up and _projection(
+        ops, downs, lambda: (each.down for each in map(fused, read()) if each), mixture, down_targets
     )
+    if up and down:
+        table = _order_table(ops, orders, mixture, inputs=ups.like.weight.shape[1])
+        from_tokens = matmuls.expert_mlp((ups, downs), up.matmul, down.matmul, mixture) if table is None else None
+        return Stacked(ops, mixture, up, down, table, from_tokens)
+    if not isinstance(downs if up else ups, Fp8ExpertStack):
+        return None
+    del up, ups, downs  # there may be no room for both layouts
+    return stacked(ops, read, mixture, activation, has_bias, weight_only=True)
 
 
-def _fused(expert: Expert, ops: Ops, activation: Activation, has_bias: bool) -> _Fused | None:
+def _projection(
+    ops: Ops,
+    stack: ExpertStack,
+    read_again: Callable[[], Iterable[ExpertWeight]],
+    mixture: Mixture,
+    targets: list[list[LoraTarget]],
+) -> _StackedProjection | None:
+    matmul = ops.matmuls.expert_linear(stack, read_again, mixture)
+    bare = matmul
+    if matmul and ops.target.adapts_experts:
+        if isinstance(stack, Fp8ExpertStack):
+            bare = ops.matmuls.expert_linear(stack.before_lora(), read_again, mixture)
+        else:
+            bare = matmul.before_lora()
+    return _StackedProjection(ops, stack, matmul, bare, targets) if matmul and bare else None
+
+
+def _fused(expert: Expert, ops: Ops, activation: Activation, has_bias: bool, weight_only: bool) -> _Fused | None:
     """None unless the weights before the activation can be one."""
     up, down = expert
-    up, down = fold_order([_weight_only(module) for module in up], down, activation)
+    rounds = not weight_only and all(_rounds_inputs(module) for module in up)
+    up = [_with_input_scale(module, "dynamic" if rounds else None) for module in up]
+    up, down = fold_order(up, _with_input_scale(down, None) if weight_only else down, activation)
     (weight, order), *others = fuse(up)
     if others:
         return None
@@ -165,10 +198,16 @@ def _fused(expert: Expert, ops: Ops, activation: Activation, has_bias: bool) -> 
     )
 
 
-def _weight_only(module: Module) -> Module:
-    """The experts' kernel never rounds its inputs to FP8, so their scales must not keep gate and up apart."""
+def _rounds_inputs(module: Module) -> bool:
+    return isinstance(module.weight, FloatWeight) and module.weight.input_scale is not None
+
+
+def _with_input_scale(module: Module, scale: Literal["dynamic"] | None) -> Module:
+    """The experts' kernels use no static scale, so two of those must not keep gate and up apart."""
     weight = module.weight
-    return replace(module, weight=replace(weight, input_scale=None)) if isinstance(weight, FloatWeight) else module
+    if isinstance(weight, FloatWeight) and weight.input_scale != scale:
+        return replace(module, weight=replace(weight, input_scale=scale))
+    return module
 
 
 def _bias(modules: Sequence[Module], ops: Ops) -> torch.Tensor:

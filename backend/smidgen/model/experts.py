@@ -8,6 +8,7 @@ from smidgen.model.expert_banks import OneByOne, ReadExperts, stacked
 from smidgen.model.lora import LoraBatch
 from smidgen.ops import Activation, Ops
 from smidgen.ops.experts import Mixture
+from smidgen.ops.fp8_experts import most_few_rows
 
 
 class Experts:
@@ -27,6 +28,8 @@ class Experts:
         if self._bank.orders is not None:
             mixture = replace(mixture, ordered_inputs=self._bank.orders.shape[1])
         self._send, self._combine = ops.matmuls.routing(mixture)
+        self._route = ops.matmuls.route(mixture)
+        self._most_dispatched = most_few_rows(mixture.experts) // mixture.top_k  # tokens
         self._own = mixture.own
         self._rule = mixture.rule(router_bias, expert_scales)
         self._takes_adapters = ops.target.adapts_experts
@@ -36,6 +39,11 @@ class Experts:
         self.step_bytes = always_read + self._bank.nbytes * mixture.top_k // mixture.experts  # for one token
 
     def __call__(self, x: torch.Tensor, router_logits: torch.Tensor, lora: LoraBatch | None = None) -> torch.Tensor:
-        by_expert, routing = self._send(x, router_logits, self._rule, self._bank.orders)
-        y = self._bank(by_expert, routing, lora if self._takes_adapters else None)
+        lora = lora if self._takes_adapters else None
+        if self._bank.from_tokens and lora is None and len(x) > self._most_dispatched:
+            routing = self._route(router_logits, self._rule)
+            y = self._bank.from_tokens(x, routing)
+        else:
+            by_expert, routing = self._send(x, router_logits, self._rule, self._bank.orders)
+            y = self._bank(by_expert, routing, lora)
         return self._combine(y, routing, self._own)

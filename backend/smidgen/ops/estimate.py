@@ -17,6 +17,8 @@ from smidgen.weights import Weight
 from smidgen_kernels.packed_matmul.packing import OUTPUT_PADDING
 from smidgen_kernels.packed_matmul.reference import QuantizedMatrix
 
+_TILE = 2 * OUTPUT_PADDING  # FP8 experts pad each half of their outputs
+
 
 def _absent(*arguments: Any) -> NoReturn:
     raise NotImplementedError("an estimate runs no kernel")
@@ -44,10 +46,10 @@ class MatrixEstimate(NamedTuple):
 
 def estimate_matrix(bind: Callable[[Weight], Matmul], row: Weight, outputs: int) -> MatrixEstimate:
     """Of a weight with that many rows like `row`. Each further tile of rows takes as much room as the one before."""
-    few = (outputs - 1) % OUTPUT_PADDING + 1
+    few = (outputs - 1) % _TILE + 1
     matmul = bind(row.take_out(torch.zeros(few, dtype=torch.int64)))
     nbytes = matmul.nbytes
     if outputs > few:
-        taller = bind(row.take_out(torch.zeros(few + OUTPUT_PADDING, dtype=torch.int64)))
-        nbytes += (outputs - few) // OUTPUT_PADDING * (taller.nbytes - matmul.nbytes)
+        taller = bind(row.take_out(torch.zeros(few + _TILE, dtype=torch.int64)))
+        nbytes += (outputs - few) // _TILE * (taller.nbytes - matmul.nbytes)
     return MatrixEstimate(nbytes, matmul.gate, is_expanded=isinstance(matmul.matrix, QuantizedMatrix))

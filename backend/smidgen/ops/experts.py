@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from smidgen.ops.linear import Linear, Matmul, expert_layout, operation_for
-from smidgen.ops.selection import Cases, Operation, Run, kernel_module, triton_function, triton_kernel
+from smidgen.ops.selection import Cases, Operation, Run, gluon_kernel, kernel_module, triton_function, triton_kernel
 from smidgen.ops.target import Target
 from smidgen.weights import Weight
 from smidgen_kernels.experts.reference import Routing as Routing
@@ -50,9 +50,19 @@ class ExpertWeight(NamedTuple):
     bias: torch.Tensor | None = None  # all the experts of a stack have one, or none has
 
 
-class ExpertStack:
+class ExpertStack(Protocol):
     """One matrix of each expert. They are alike in shape and format, and each is packed into its place as it comes."""
 
+    like: Linear[Weight]
+
+    @property
+    def matrix(self) -> Any:
+        """In the kernels' layout."""
+
+    def put(self, index: int, expert: ExpertWeight) -> None: ...
+
+
+class PackedExpertStack:
     def __init__(self, target: Target, like: Linear[Weight], bias: torch.Tensor | None, count: int) -> None:
         self._target = target
         self.like = like
@@ -132,29 +142,40 @@ def _stacked_layout(target: Target, linear: ExpertLinear) -> PackedMatrix:
     return linear.stack.matrix
 
 
-def _matmul_triton(target: Target, linear: ExpertLinear) -> Run:
-    kernel = partial(kernel_module("packed_matmul.triton_kernel").expert_matmul, gpu=target.gpu, own=linear.mixture.own)
+def _matmul_on_gpu(module: str, target: Target, linear: ExpertLinear) -> Run:
+    kernel = partial(kernel_module(f"packed_matmul.{module}").expert_matmul, gpu=target.gpu, own=linear.mixture.own)
     return Matmul(kernel, linear.stack.matrix, linear.stack.like.unfused_expert_activation)
 
 
-def _matmul_cases(target: Target, linear: ExpertLinear) -> Cases:
+def skewed_routing(target: Target, mixture: Mixture, tokens: int) -> Routing:
+    """Some experts are far busier than others. The rank's take every row, as a kernel leaves others unwritten."""
+    logits = target.random(tokens, mixture.experts) + target.random(mixture.experts)
+    routing = route(logits, Rule(mixture.top_k, normalize=False))
+    routing.starts[: mixture.held.start + 1] = 0
+    routing.starts[mixture.held.stop :] = tokens * mixture.top_k
+    return routing
+
+
+def matmul_cases(target: Target, linear: ExpertLinear, choose: Callable[[int, int, int, int], object]) -> Cases:
+    """One for each choice that a kernel makes from the rows, outputs, inputs and experts."""
     outputs, inputs = linear.stack.like.weight.shape
-    count = linear.mixture.experts
-    top_k = linear.mixture.top_k
-    held = linear.mixture.held
-    tiles = kernel_module("packed_matmul.tiles")
+    mixture = linear.mixture
 
     def choice(tokens: int, padded_outputs: int) -> object:
-        return tiles.choose_for_experts(target.gpu, tokens * top_k, padded_outputs, inputs, count)
+        return choose(tokens * mixture.top_k, padded_outputs, inputs, mixture.experts)
 
-    for tokens in tiles.rows_covering_choices(choice, target.max_tokens, outputs, top_k):
-        # Some experts are far busier than others.
-        logits = target.random(tokens, count) + target.random(count)
-        starts = route(logits, Rule(top_k, normalize=False)).starts
-        # The rank's experts take every row, since the kernel leaves the others unwritten.
-        starts[: held.start + 1] = 0
-        starts[held.stop :] = tokens * top_k
-        yield target.random(tokens * top_k, inputs), starts
+    covering = kernel_module("packed_matmul.tiles").rows_covering_choices
+    for tokens in covering(choice, target.max_tokens, outputs, mixture.top_k):
+        yield target.random(tokens * mixture.top_k, inputs), skewed_routing(target, mixture, tokens).starts
+
+
+def _matmul_cases(target: Target, linear: ExpertLinear) -> Cases:
+    tiles = kernel_module("packed_matmul.tiles")
+
+    def choose(rows: int, outputs: int, inputs: int, experts: int) -> object:
+        return tiles.choose_for_experts(target.gpu, rows, outputs, inputs, experts), tiles.has_many_rows(rows, experts)
+
+    return matmul_cases(target, linear, choose)
 
 
 def _routing_step(reference: Run, cases: Callable[[Target, Mixture], Cases]) -> Operation[Mixture]:
@@ -170,6 +191,9 @@ COMBINE = _routing_step(combine, _combine_cases)
 EXPERT_MATMUL = Operation(
     "expert_matmul",
     _matmul_reference,
-    (replace(triton_kernel(_matmul_triton), lay_out=_stacked_layout),),
+    (
+        replace(gluon_kernel(partial(_matmul_on_gpu, "gluon_experts")), lay_out=_stacked_layout),
+        replace(triton_kernel(partial(_matmul_on_gpu, "triton_kernel")), lay_out=_stacked_layout),
+    ),
     _matmul_cases,
 )

@@ -44,7 +44,9 @@ def _reference(target: Target, linear: Linear[Fp8Matrix]) -> Run:
 
 
 def _layout(target: Target, linear: Linear[Fp8Matrix]) -> packing.PackedMatrix:
-    return packing.pack(linear.weight, target.dtype, linear.fused_gate)
+    matrix = packing.pack(linear.weight, target.dtype, linear.fused_gate)
+    # Before an adapter it loses the gate, without which the kernel for squares cannot tell how its rows are arranged.
+    return replace(matrix, in_squares=False) if matrix.gate and target.has_adapters else matrix
 
 
 def _on_gpu(module: str, target: Target, linear: Linear[Fp8Matrix]) -> Run:
@@ -56,7 +58,13 @@ def _on_gpu(module: str, target: Target, linear: Linear[Fp8Matrix]) -> Run:
 def _cases(target: Target, linear: Linear[Fp8Matrix]) -> Iterator[tuple[torch.Tensor]]:
     outputs, inputs = linear.weight.weights.shape
     by_block = packing.sums_by_block(linear.weight, target.dtype)
-    choice = partial(kernel_module("fp8_matmul.tiles").choose, target.gpu, inputs=inputs, by_block=by_block)
+    tiles = kernel_module("fp8_matmul.tiles")
+
+    def choice(rows: int, padded_outputs: int) -> object:
+        shape = (target.gpu, rows, padded_outputs)
+        halves = tiles.halves_for(*shape, linear.fused_gate is not None) if linear.weight.blocked else None
+        return tiles.choose(*shape, inputs, by_block), halves
+
     counts = kernel_module("packed_matmul.tiles").rows_covering_choices(choice, target.max_tokens, outputs)
     return ((target.random(rows, inputs),) for rows in counts)
 

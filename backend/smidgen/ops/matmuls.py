@@ -1,6 +1,6 @@
 """The operations that have weight matrices, each bound to a kernel."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -17,9 +17,11 @@ from smidgen.ops.experts import (
     ExpertStack,
     ExpertWeight,
     Mixture,
+    PackedExpertStack,
 )
 from smidgen.ops.float32_matmul import FLOAT32_MATMUL
 from smidgen.ops.fp8 import FP8_MATMUL, fp8_matrix, rounds_inputs
+from smidgen.ops.fp8_experts import FP8_EXPERT_MATMUL, FP8_EXPERT_MLP, Fp8ExpertStack, Fp8Mlp, multiplies_in_fp8
 from smidgen.ops.fp8_over_4_bits import FP8_OVER_4_BITS, ExactOrFp8, NarrowLinear, has_4_bits
 from smidgen.ops.linear import Linear, Matmul, operation_for
 from smidgen.ops.lora import EXPERT_TILES, LORA, LoraShape
@@ -92,12 +94,21 @@ class Matmuls:
 
         return send, combine
 
+    def route(self, mixture: Mixture) -> Run:
+        """From the logits and the rule to the routing alone, for a kernel that gathers the rows itself."""
+        route = self._selector.choose(ROUTE, mixture, mixture)
+        return lambda logits, rule: route(logits.float() if rule.scores.sigmoid else logits, rule)
+
     @property
     def can_stack_experts(self) -> bool:
         return self._selector.has_kernel_for(EXPERT_MATMUL)
 
     def expert_stack(self, like: ExpertWeight, count: int, activation: Activation | None) -> ExpertStack:
-        return ExpertStack(self._selector.target, self._linear(like.weight, activation), like.bias, count)
+        target = self._selector.target
+        linear = self._linear(like.weight, activation)
+        if multiplies_in_fp8(target, like) and self._selector.has_kernel_for(FP8_EXPERT_MATMUL):
+            return Fp8ExpertStack(target, linear, count)
+        return PackedExpertStack(target, linear, like.bias, count)
 
     def put_expert(self, stack: ExpertStack, index: int, expert: ExpertWeight) -> bool:
         """False if it is not like the others."""
@@ -116,10 +127,25 @@ class Matmuls:
         kind = f"{mixture.experts} of {_kind(stack.like.weight, stack.like.activation)}"
         if mixture.own:
             kind += f", from expert {mixture.own.start} to {mixture.own.stop - 1}"
-        if stack.matrix.bias is not None:
+        is_fp8 = isinstance(stack, Fp8ExpertStack)
+        if stack.matrix is None:
+            return None
+        if is_fp8 and stack.matrix.by_output:
+            kind += ", scaled by output"
+        if not is_fp8 and stack.matrix.bias is not None:
             kind += ", with biases"
-        run = self._selector.fast(EXPERT_MATMUL, ExpertLinear(stack, read_again, mixture), kind)
+        operation = FP8_EXPERT_MATMUL if is_fp8 else EXPERT_MATMUL
+        run = self._selector.fast(operation, ExpertLinear(stack, read_again, mixture), kind)
         return _clipping(cast(Matmul, run), stack.like.weight) if run else None
+
+    def expert_mlp(self, stacks: Sequence[ExpertStack], up: Matmul, down: Matmul, mixture: Mixture) -> Run | None:
+        """Both matrices in one go, from x and the routing, where a kernel has that. See `FP8_EXPERT_MLP`."""
+        if not (up.gate and all(isinstance(each, Fp8ExpertStack) and not _limit(each.like.weight) for each in stacks)):
+            return None
+        if not self._selector.chosen[FP8_EXPERT_MATMUL.name] <= {"gluon"}:
+            return None
+        kinds = [(_kind(each.like.weight, each.like.activation), each.matrix.by_output) for each in stacks]
+        return self._selector.fast(FP8_EXPERT_MLP, Fp8Mlp(up, down, mixture), f"both of {kinds}, for {mixture}")
 
     def cannot_stack_experts(self, reason: str) -> None:
         self._selector.fell_back("No kernel takes all the experts of a layer", f"{EXPERT_MATMUL.name}: {reason}")
@@ -134,11 +160,15 @@ class Matmuls:
         return Linear(weight, activation, activate)
 
 
+def _limit(weight: Weight) -> float | None:
+    return weight.input_limit if isinstance(weight, FloatWeight) else None
+
+
 def _clipping(matmul: Matmul, weight: Weight) -> Matmul:
     """Applies the weight's `input_limit` for a kernel that does not round its inputs, so that all devices agree."""
-    if not isinstance(weight, FloatWeight) or weight.input_limit is None:
+    limit = _limit(weight)
+    if limit is None:
         return matmul
-    limit = weight.input_limit
     return replace(matmul, kernel=lambda x, *others: matmul.kernel(x.clamp(-limit, limit), *others))
 
 
