@@ -5,7 +5,7 @@ from typing import Any
 
 from smidgen.weights.dense import DenseWeight
 from smidgen.weights.floating import E2M1, E4M3, NF4, FloatWeight
-from smidgen.weights.grouped import pack_codes, unpack_codes
+from smidgen.weights.grouped import consecutive_groups, pack_codes, unpack_codes
 from smidgen.weights.integer import IntWeight
 from smidgen.weights.lora import Adapter, Lora
 from smidgen.weights.metadata import Weight, WeightMetadata
@@ -31,6 +31,7 @@ __all__ = [
     "Weight",
     "WeightMetadata",
     "concat",
+    "consecutive_groups",
     "pack_codes",
     "unpack_codes",
 ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Self, cast
 
 import torch
@@ -20,6 +20,11 @@ def pack_codes(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 def unpack_codes(packed: torch.Tensor, bits: int, count: int) -> torch.Tensor:
     return packed if bits == 8 else torch.stack((packed & 15, packed >> 4), -1).flatten(1)[:, :count]
+
+
+@lru_cache(16)  # thousands of experts ask for the same
+def consecutive_groups(inputs: int, size: int) -> torch.Tensor:
+    return torch.arange(inputs, device="cpu") // size
 
 
 def in_groups(values: torch.Tensor, size: int) -> torch.Tensor:
@@ -53,11 +58,9 @@ class GroupedWeight:
     @cached_property
     def group_size(self) -> int | None:
         """The size of the groups if they are consecutive and the kernels take it. The last may be short."""
-        inputs = torch.arange(len(self.groups))
-        sizes = KERNEL_GROUP_SIZES[self.encoding[0]]
-        if self.scales.shape[1] == self.groups[-1] + 1:
-            return next((size for size in sizes if torch.equal(self.groups, inputs // size)), None)
-        return None
+        inputs = len(self.groups)
+        sizes = (size for size in KERNEL_GROUP_SIZES[self.encoding[0]] if -(-inputs // size) == self.scales.shape[1])
+        return next((size for size in sizes if torch.equal(self.groups, consecutive_groups(inputs, size))), None)
 
     def _with(self, **fields: torch.Tensor) -> Self:
         return replace(cast(Any, self), **fields)

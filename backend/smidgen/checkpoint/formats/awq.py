@@ -8,11 +8,11 @@ from pydantic import AliasChoices, BaseModel, Field, field_validator
 
 from smidgen.checkpoint.formats.bit_fields import canonical_codes, unpack_fields, words_for
 from smidgen.checkpoint.formats.format_reader import FormatReader, StatedSettings
-from smidgen.checkpoint.formats.groups import consecutive_groups, find_group_size, likely_group_size
+from smidgen.checkpoint.formats.groups import find_group_size, likely_group_size
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.slices import WeightSlice
 from smidgen.checkpoint.tensors import FLOATS, Tensors
-from smidgen.weights import IntWeight, WeightMetadata, pack_codes
+from smidgen.weights import IntWeight, WeightMetadata, consecutive_groups, pack_codes
 
 BITS = 4
 GEMM_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the outputs in a word, from its lowest field

@@ -8,11 +8,11 @@ from pydantic import BaseModel, FiniteFloat, PositiveInt
 
 from smidgen.checkpoint.formats.bit_fields import unsigned
 from smidgen.checkpoint.formats.format_reader import FormatReader
-from smidgen.checkpoint.formats.groups import consecutive_groups, likely_group_size
+from smidgen.checkpoint.formats.groups import likely_group_size
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.slices import WeightSlice
 from smidgen.checkpoint.tensors import INDICES
-from smidgen.weights import FloatWeight, IntWeight, Weight, WeightMetadata, pack_codes, unpack_codes
+from smidgen.weights import FloatWeight, IntWeight, Weight, WeightMetadata, consecutive_groups, pack_codes, unpack_codes
 
 STATES = ("weight.quant_state.bitsandbytes__nf4", "weight.quant_state.bitsandbytes__fp4")
 INT8_ORDERS = ("row", "col32", "col_turing", "col_ampere")  # by weight_format

@@ -16,7 +16,6 @@ from smidgen.checkpoint.formats.groups import (
     Block,
     check_grid,
     check_groups,
-    consecutive_groups,
     read_grid,
     read_scales,
     scale_dtype,
@@ -24,7 +23,7 @@ from smidgen.checkpoint.formats.groups import (
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.slices import WeightSlice
 from smidgen.checkpoint.tensors import FLOATS, INDICES, Tensors
-from smidgen.weights import E2M1, FloatWeight, IntWeight, Weight, WeightMetadata, pack_codes
+from smidgen.weights import E2M1, FloatWeight, IntWeight, Weight, WeightMetadata, consecutive_groups, pack_codes
 
 ACTIVATION_PARTS = ("input_scale", "input_global_scale", "input_zero_point", "output_scale", "output_zero_point")
 

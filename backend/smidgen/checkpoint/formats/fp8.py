@@ -11,14 +11,13 @@ from smidgen.checkpoint.formats.format_reader import FormatReader, StatedSetting
 from smidgen.checkpoint.formats.groups import (
     Block,
     check_grid,
-    consecutive_groups,
     read_scales,
     scale_dtype,
 )
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.slices import WeightSlice
 from smidgen.checkpoint.tensors import FLOATS, Tensors
-from smidgen.weights import E4M3, FloatWeight, WeightMetadata
+from smidgen.weights import E4M3, FloatWeight, WeightMetadata, consecutive_groups
 
 InputScale = float | Literal["dynamic"] | None
 

@@ -17,11 +17,11 @@ from smidgen.checkpoint.formats.gptq_zeros import (
     StoredZeros,
     relative_spread,
 )
-from smidgen.checkpoint.formats.groups import check_groups, consecutive_groups, find_group_size, likely_group_size
+from smidgen.checkpoint.formats.groups import check_groups, find_group_size, likely_group_size
 from smidgen.checkpoint.json_fields import parse_json
 from smidgen.checkpoint.slices import WeightSlice
 from smidgen.checkpoint.tensors import FLOATS, HEADERS_ONLY, INDICES, Tensors
-from smidgen.weights import IntWeight, WeightMetadata
+from smidgen.weights import IntWeight, WeightMetadata, consecutive_groups
 
 WIDTHS = (4, 8, 3, 2)
 TGI_NAMES = {"bits": "gptq_bits", "group_size": "gptq_groupsize"}  # of its tensors; in capitals, of its variables

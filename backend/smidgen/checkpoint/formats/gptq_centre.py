@@ -10,8 +10,9 @@ import torch
 
 from smidgen.checkpoint.formats.bit_fields import unpack_fields, words_for
 from smidgen.checkpoint.formats.gptq_zeros import WORD_OFFSETS, StoredZeros
-from smidgen.checkpoint.formats.groups import check_groups, consecutive_groups, likely_group_size
+from smidgen.checkpoint.formats.groups import check_groups, likely_group_size
 from smidgen.checkpoint.tensors import FLOATS, INDICES, Tensors
+from smidgen.weights import consecutive_groups
 
 _MODULES = 64
 _OUTPUTS = 1024  # of each module

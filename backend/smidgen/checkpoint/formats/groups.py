@@ -11,10 +11,6 @@ USUAL_GROUP_SIZES = (16, 32, 64, 128, 256, 512, 1024)
 Block = tuple[int, int]  # how many outputs and inputs share a scale
 
 
-def consecutive_groups(inputs: int, size: int) -> torch.Tensor:
-    return torch.arange(inputs) // size
-
-
 def find_group_size(tensors: Tensors, name: str, inputs: int, count: int, stated: Iterable[int | None]) -> int:
     """The size of `count` consecutive groups. The last may be short, so their number alone does not always tell."""
     fitting = [size for size in stated if size and size > 0 and -(-inputs // size) == count]
@@ -72,8 +68,8 @@ def read_grid(
     if rows == outputs:
         return grid.reshape(rows, columns)
     # As bytes, since float8 lacks most operations.
-    as_bytes = grid.flatten().view(torch.uint8).view(rows, -1)
-    return as_bytes.repeat_interleave(block[0], 0)[:outputs].view(grid.dtype)
+    as_bytes = grid.reshape(rows, 1, columns).view(torch.uint8)
+    return as_bytes.expand(-1, block[0], -1).flatten(0, 1)[:outputs].contiguous().view(grid.dtype)
 
 
 def read_scales(

@@ -12,7 +12,6 @@ from smidgen.checkpoint.formats.fp8 import DEFAULT_BLOCK, SCALES, InputScale, re
 from smidgen.checkpoint.formats.groups import (
     Block,
     check_grid,
-    consecutive_groups,
     find_group_size,
     read_scales,
     scale_dtype,
@@ -20,7 +19,7 @@ from smidgen.checkpoint.formats.groups import (
 from smidgen.checkpoint.formats.modelopt_settings import ModelOptSettings
 from smidgen.checkpoint.slices import WeightSlice
 from smidgen.checkpoint.tensors import FLOATS, Tensors
-from smidgen.weights import E2M1, E4M3, FloatWeight, IntWeight, Weight, WeightMetadata
+from smidgen.weights import E2M1, E4M3, FloatWeight, IntWeight, Weight, WeightMetadata, consecutive_groups
 
 _FP4 = torch.uint8  # two E2M1 codes to a byte
 _FP8 = torch.float8_e4m3fn

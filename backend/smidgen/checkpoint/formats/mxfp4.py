@@ -3,9 +3,9 @@
 import torch
 
 from smidgen.checkpoint.formats.format_reader import FormatReader
-from smidgen.checkpoint.formats.groups import check_grid, consecutive_groups, read_scales, scale_dtype
+from smidgen.checkpoint.formats.groups import check_grid, read_scales, scale_dtype
 from smidgen.checkpoint.slices import WeightSlice
-from smidgen.weights import E2M1, FloatWeight, WeightMetadata
+from smidgen.weights import E2M1, FloatWeight, WeightMetadata, consecutive_groups
 
 BLOCK = 32
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
