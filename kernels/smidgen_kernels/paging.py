@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import torch
 
+from smidgen_kernels.attention.plan import Plan
+
 LARGEST_FP8 = 448.0
 LONG_PREFILL = 256  # tokens. From about here, expanding a context of latents takes less than it saves
 
@@ -38,6 +40,7 @@ class PagedBatch:
     # It has no prefill, and all earlier keys of its contexts were written before the step. Padding may share a row.
     distinct_rows: bool = False
     prefills: tuple[Prefill, ...] = ()  # without them, none counts as long
+    plan: Plan | None = None  # for the layers of its shape. Those then heed neither `decode_tokens` nor the prefills
 
     @cached_property
     def slots(self) -> torch.Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
 
 from smidgen.contracts.cache import PAGE_SIZE
@@ -20,6 +21,8 @@ from smidgen.ops.selection import (
 )
 from smidgen.ops.selector import Selector
 from smidgen.ops.target import Target
+from smidgen_kernels.attention.plan import Plan, PlanShape
+from smidgen_kernels.attention.planner import Span, make_plan
 from smidgen_kernels.attention.reference import Scoring, attention, rope_and_attend
 from smidgen_kernels.norm.reference import Norm
 from smidgen_kernels.output_gate.reference import gate_output
@@ -64,6 +67,7 @@ class AttentionKernels(NamedTuple):
     rope_and_store: Run
     attend: Run
     rope_and_attend: Run | None  # both in one kernel, for a batch with distinct rows
+    plan_shape: PlanShape | None  # of the plans that `attend` follows
 
     @classmethod
     def bind(cls, selector: Selector, shape: AttentionShape) -> Self:
@@ -71,10 +75,23 @@ class AttentionKernels(NamedTuple):
         rope = selector.choose(ROPE, of_rope, of_rope)
         of_attention = replace(shape, options=PLAIN_HEADS)
         attend = selector.choose(ATTENTION, of_attention, of_attention)
-        can_fuse = selector.chosen[ATTENTION.name] == {"gluon"} and REFERENCE not in selector.chosen[ROPE.name]
-        if can_fuse and _suits_fused_kernel(shape):
-            return cls(rope, attend, selector.fast(ROPE_AND_ATTEND, shape, f"{shape} with rope"))
-        return cls(rope, attend, None)
+        kinds = selector.chosen[ATTENTION.name]
+        plan_shape = None
+        if kinds in ({"gluon"}, {"triton"}):
+            plan_shape = plan_shape_of(selector.target, shape, in_gluon="gluon" in kinds)
+        fused = None
+        if kinds == {"gluon"} and REFERENCE not in selector.chosen[ROPE.name] and _suits_fused_kernel(shape):
+            fused = selector.fast(ROPE_AND_ATTEND, shape, f"{shape} with rope")
+        return cls(rope, attend, fused, plan_shape)
+
+
+def plan_shape_of(target: Target, shape: AttentionShape, *, in_gluon: bool) -> PlanShape | None:
+    if shape.windowed:
+        return None
+    sizes = (shape.heads, shape.kv_heads, shape.head_size)
+    return kernel_module("attention.tiles").plan_shape(
+        target.gpu, *sizes, fp8_cache=target.fp8_cache, capped=shape.capped, in_gluon=in_gluon
+    )
 
 
 def _suits_fused_kernel(shape: AttentionShape) -> bool:
@@ -153,6 +170,26 @@ def _attention_cases(target: Target, shape: AttentionShape) -> Cases:
         cache, scales, batch = paged_case(target, shape, decodes + others)
         _spoil_unread(cache, batch, decodes + others, scoring.window)
         yield 2 * target.random(len(batch.positions), shape.heads, shape.head_size), cache, scales, batch, scoring
+    if target.device.type == "cuda" or target.posing_as:
+        # Each kind of kernel follows only the plan that was made for its tiles.
+        plan_shapes = (plan_shape_of(target, shape, in_gluon=kind) for kind in (False, target.gpu.is_hopper))
+        for plan_shape in dict.fromkeys(filter(None, plan_shapes)):
+            yield *_planned_case(target, shape, plan_shape), scoring
+
+
+def _planned_case(target: Target, shape: AttentionShape, plan_shape: PlanShape) -> tuple[Any, ...]:
+    """Nested prefixes, a token that shares none, and prefills. Tiles and pieces are both whole and cut."""
+    runs = [(530, 1), (3, 1), (700, 1), (672, 1), (400, 1), (0, 2), (500, 19)]
+    spans = [Span([3, 0, 2], 0, 528), Span([2, 3], 528, 672)]
+    cache, scales, batch = paged_case(target, shape, runs)
+    for tokens, start, end in spans:
+        pages = slice(start // shape.page_size, end // shape.page_size)
+        batch.page_table[list(tokens), pages] = batch.page_table[tokens[0], pages].clone()
+    _spoil_unread(cache, batch, runs, None)
+    positions = np.concatenate([np.arange(start, start + count) for start, count in runs])
+    slots, lists = make_plan(plan_shape, positions, [5, 7, len(positions)], spans)
+    batch = replace(batch, plan=Plan(plan_shape, slots, *(target.ints(each.tolist()) for each in lists)))
+    return 2 * target.random(len(positions), shape.heads, shape.head_size), cache, scales, batch
 
 
 def _rope_and_attend_cases(target: Target, shape: AttentionShape) -> Cases:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from smidgen.contracts.cache import PAGE_SIZE
 from smidgen.contracts.step import SharedPrefix
 
-LEAST_PAGES = 8  # a shorter prefix is not worth a pass of its own
+LEAST_PAGES = 16  # a shorter prefix is not worth a pass of its own
 
 
 class _Member(NamedTuple):

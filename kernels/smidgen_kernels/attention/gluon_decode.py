@@ -2,6 +2,9 @@
 
 Given a `Rope`, it also does the work of `rope_and_store`. The cache then has nothing to wait for: pages are copied
 while the kernels before this one run, and the new key and value never pass through it.
+
+With a plan, it runs beside the prefill kernel. That one lets it start only once the queries and keys are written, so
+just one program waits, at its end, to keep the chain whole.
 """
 
 from typing import NamedTuple
@@ -13,6 +16,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from smidgen_kernels.attention import tiles
 from smidgen_kernels.attention.gluon_pages import PAGE_SIZE, attend_pages, axes, by_rows, copy_block, look_up
+from smidgen_kernels.attention.placing import NO_SLOT, keep_the_chain, own_piece, piece_arguments
+from smidgen_kernels.attention.plan import PIECE_COLUMNS, Parts, Plan
 from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.attention.softmax import TO_BASE_2, scoring_arguments, with_cache_scales
 from smidgen_kernels.gpu import Gpu, arrival_counters, arrives_last
@@ -34,6 +39,9 @@ class Rope(NamedTuple):
     period: int | None = None
     normed_values: bool = False
     pairs: int | None = None  # None if the queries are given and the cache is written
+
+
+NO_ROPE = Rope()
 
 
 @gluon.jit
@@ -62,7 +70,7 @@ def _merged(state: gl.tuple, totals: gl.tensor, peaks: gl.tensor, masses: gl.ten
     return total, new_peak, mass * decay + gl.sum(masses * shares, 0, keep_dims=True)
 
 
-@gluon.jit(do_not_specialize=["group", "table_width", "window", "period"])
+@gluon.jit(do_not_specialize=["planned", "group", "table_width", "window", "period"])
 def _attend_decodes_by_pages(
     Q: gl.tensor,
     KEYS: gl.tensor,
@@ -75,6 +83,9 @@ def _attend_decodes_by_pages(
     PARTS: gl.tensor,
     PART_WEIGHTS: gl.tensor,
     ARRIVALS: gl.tensor,
+    COUNTS: gl.tensor,
+    PIECES: gl.tensor,
+    planned: gl.tensor,
     group: gl.tensor,
     table_width: gl.tensor,
     window: gl.tensor,
@@ -106,14 +117,24 @@ def _attend_decodes_by_pages(
     token = gl.program_id(1)
     index = gl.program_id(2)
     split = gl.num_programs(2)
-    position = gl.load(POSITIONS + token)
+    if PAIRS is None:
+        has_piece, token, oldest, bound, planned_slot = own_piece(COUNTS, PIECES, planned)
+        if not has_piece:
+            keep_the_chain(planned != 0)
+            return
+        position = gl.minimum(gl.load(POSITIONS + token), bound - 1)
+    else:
+        oldest = 0
+        planned_slot: gl.constexpr = NO_SLOT
+        position = gl.load(POSITIONS + token)
+    is_first = (oldest == 0) & (index == 0)
     table = PAGE_TABLE + gl.load(ROWS + token) * table_width
     row = 0 if PAIRS is None else gl.load(ROTATION_ROWS + token)
     scoring, key_scale, value_scale = with_cache_scales(SCALES, kv_head, KV_HEADS, (window, squash, scale), False)
     scale = scoring[2]
     if beta is not None:
         scale *= query_scale_at(position, beta, period)
-    oldest = gl.where(window > 0, gl.maximum(position + 1 - window, 0), 0)
+    oldest = gl.where(window > 0, gl.maximum(position + 1 - window, 0), oldest)
     start = oldest // PAGE_SIZE * PAGE_SIZE
     part_length = gl.cdiv(gl.maximum(gl.cdiv(position + 1 - start, split), MIN_PART), BLOCK) * BLOCK
     parts = gl.cdiv(position + 1 - start, part_length)
@@ -136,11 +157,12 @@ def _attend_decodes_by_pages(
     zero = gl.zeros((1, MEMBERS, 1), gl.float32, HEADS)
     nothing = (gl.zeros((1, MEMBERS, HEAD_SIZE), gl.float32, HEADS), zero - 1e30, zero)
     if SINKS is not None:  # in the first part alone, so that they count once
-        sinks = gl.load(SINKS + kv_head * group + member, is_member & (index == 0), float("-inf")) * TO_BASE_2
+        sinks = gl.load(SINKS + kv_head * group + member, is_member & is_first, float("-inf")) * TO_BASE_2
     if PAIRS is None:
-        _prefetch(source, table, start, gl.minimum(start + PREFETCHED, end), KV_HEADS, WORDS)
-        gdc_wait()
-        q = gl.load(Q + head * HEAD_SIZE + d, is_member, 0.0)
+        if planned == 0:
+            _prefetch(source, table, start, gl.minimum(start + PREFETCHED, end), KV_HEADS, WORDS)
+            gdc_wait()
+        q = gl.load(Q + head * HEAD_SIZE + d, is_member, 0.0, cache_modifier=".cg")
         state = nothing
     else:
         slot = gl.load(table + position // PAGE_SIZE) * PAGE_SIZE + position % PAGE_SIZE
@@ -181,7 +203,11 @@ def _attend_decodes_by_pages(
     if SINKS is not None:
         total, peak, mass = _merged((total, peak, mass), nothing[0], sinks, 1.0)
     result = total * (value_scale / mass)
-    if parts == 1:
+    if planned_slot != NO_SLOT:
+        own_heads = (planned_slot * KV_HEADS + kv_head) * group + member
+        gl.store(PARTS + own_heads * HEAD_SIZE + d, result, is_member)
+        gl.store(PART_WEIGHTS + own_heads, peak + gl.log2(mass), is_member)
+    elif parts == 1:
         gl.store(OUT + head * HEAD_SIZE + d, result, is_member)
     else:
         gl.store(PARTS + (head * split + index) * HEAD_SIZE + d, result, is_member)
@@ -195,6 +221,8 @@ def _attend_decodes_by_pages(
                 logs = gl.load(PART_WEIGHTS + slots, stored, float("-inf"), cache_modifier=".cg")
                 state = _merged(state, results, logs, 1.0)
             gl.store(OUT + head * HEAD_SIZE + d, state[0] * (1.0 / state[2]), is_member)
+    if PAIRS is None:
+        keep_the_chain(planned != 0)
 
 
 def attend_decodes(
@@ -205,17 +233,22 @@ def attend_decodes(
     scoring: Scoring,
     out: torch.Tensor,
     gpu: Gpu,
-    rope: Rope,
+    plan: Plan | None,
+    parts: Parts,
+    rope: Rope = NO_ROPE,
 ) -> None:
     """`inputs` are the queries, or else qkv."""
     kv_heads, head_size = cache.shape[3:]
     group = out.shape[1] // kv_heads
-    plan = tiles.page_plan(gpu, batch.decode_tokens * kv_heads, cache_scales is not None)
-    slots = batch.decode_tokens * out.shape[1] * plan.split if plan.split > 1 else 1
-    _attend_decodes_by_pages[kv_heads, batch.decode_tokens, plan.split](
+    pieces = len(plan.pieces) // PIECE_COLUMNS if plan else batch.decode_tokens
+    tile = tiles.page_tile(
+        gpu, tiles.programs_reaching_every_tile(gpu) if plan else pieces * kv_heads, cache_scales is not None
+    )
+    if tile.split > 1:
+        parts = Parts.empty(out, pieces * tile.split, head_size)
+    _attend_decodes_by_pages[kv_heads, pieces, tile.split](
         inputs, *cache.view(torch.int16).unbind(), cache_scales, out, batch.positions, batch.rows, batch.page_table,
-        out.new_empty(slots, head_size, dtype=torch.float32), out.new_empty(slots, dtype=torch.float32),
-        arrival_counters(out.device), group, batch.page_table.shape[1],
-        *scoring_arguments(scoring), scoring.sinks, *rope, kv_heads, 4 if group <= 4 else 8, head_size, plan.stages,
-        num_warps=plan.warps, launch_pdl=True,
+        *parts, arrival_counters(out.device), *piece_arguments(batch, plan), group, batch.page_table.shape[1],
+        *scoring_arguments(scoring), scoring.sinks, *rope, kv_heads, 4 if group <= 4 else 8, head_size, tile.stages,
+        num_warps=tile.warps, launch_pdl=True,
     )  # fmt: skip

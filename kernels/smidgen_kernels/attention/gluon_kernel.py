@@ -4,6 +4,8 @@ import torch
 
 from smidgen_kernels.attention import decode, gluon_decode, gluon_prefill, prefill, tiles
 from smidgen_kernels.attention.gluon_decode import Rope
+from smidgen_kernels.attention.launching import Kernels, launch
+from smidgen_kernels.attention.plan import Parts
 from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.gpu import Gpu
 from smidgen_kernels.norm.reference import Norm
@@ -20,20 +22,15 @@ def attention(
     scoring: Scoring,
     gpu: Gpu,
 ) -> torch.Tensor:
-    out = new_rows(queries, *queries.shape)
-    (tokens, heads, head_size) = queries.shape
-    if batch.decode_tokens:
-        if tiles.suits_page_kernel(heads // cache.shape[3], head_size, batch.page_size, bool(scoring.cap)):
-            gluon_decode.attend_decodes(queries, cache, cache_scales, batch, scoring, out, gpu, Rope())
-        else:
-            decode.attend_decodes(queries, cache, cache_scales, batch, scoring, out, gpu)
-    if batch.decode_tokens < tokens:
-        is_plain = scoring.sinks is None and not (scoring.window or scoring.cap)
-        if head_size in tiles.GLUON_HEAD_SIZES and cache_scales is None and is_plain:
-            gluon_prefill.attend_prefills(queries, cache, batch, scoring, out, gpu)
-        else:
-            prefill.attend_prefills(queries, cache, cache_scales, batch, scoring, out, gpu)
-    return out
+    _, heads, head_size = queries.shape
+    by_pages = tiles.suits_page_kernel(heads // cache.shape[3], head_size, batch.page_size, bool(scoring.cap))
+    in_rings = not scoring.window and tiles.suits_gluon_prefill(head_size, cache_scales is not None, bool(scoring.cap))
+    kernels = Kernels(
+        gluon_decode.attend_decodes if by_pages else decode.attend_decodes,
+        gluon_prefill.attend_prefills if in_rings else prefill.attend_prefills,
+        True,
+    )
+    return launch(kernels, queries, cache, cache_scales, batch, scoring, gpu)
 
 
 def rope_and_attend(
@@ -58,5 +55,7 @@ def rope_and_attend(
     norms, eps = (qk_norm.weight, qk_norm.eps) if qk_norm else (None, 0.0)
     beta, period = options.query_scale or (None, None)
     rope = Rope(norms, rotation if pairs else None, rotation_rows, eps, beta, period, options.normed_values, pairs)
-    gluon_decode.attend_decodes(qkv, cache, cache_scales, batch, scoring, out, gpu, rope)
+    gluon_decode.attend_decodes(
+        qkv, cache, cache_scales, batch, scoring, out, gpu, None, Parts.empty(out, 0, head_size), rope
+    )
     return out

@@ -16,27 +16,29 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from smidgen_kernels.attention.prefill import place_tile, tile_count
+from smidgen_kernels.attention.gluon_softmax import as_operand, decayed, for_rows, weigh_lazily
+from smidgen_kernels.attention.placing import (
+    NO_SLOT,
+    await_inputs_first,
+    member_of,
+    own_tiles,
+    slot_of,
+    tile_arguments,
+    tile_at,
+    tile_count,
+)
+from smidgen_kernels.attention.plan import Parts, Plan
 from smidgen_kernels.attention.reference import Scoring
-from smidgen_kernels.attention.softmax import scoring_arguments, weigh
-from smidgen_kernels.gpu import Gpu, await_inputs
+from smidgen_kernels.attention.softmax import TO_BASE_2, scoring_arguments, weigh
+from smidgen_kernels.attention.tiles import GLUON_PAIRS
+from smidgen_kernels.gpu import Gpu
 from smidgen_kernels.packed_matmul.ring import descriptor, reinterpret, ring_barriers, sync_warpgroup, tma_load
 from smidgen_kernels.paging import PagedBatch
 
-PAIRS = gl.constexpr(128)
+PAIRS = gl.constexpr(GLUON_PAIRS)
 STRIP = gl.constexpr(64)  # the values of a head that one copy takes, which is as wide as the swizzle
 BUFFER = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
 LONG_CHUNK = 1024  # tokens
-
-
-@gluon.jit
-def _place(work: gl.tuple, index: gl.tensor) -> tuple[gl.tensor, ...]:
-    """The last tiles see the most keys, so they come first."""
-    POSITIONS, PREFILL_STARTS, chunks, kv_heads, group, tiles = work
-    first_token, pairs, first_pair = place_tile((tiles - 1 - index) // kv_heads, PREFILL_STARTS, chunks, group, PAIRS)
-    first_position = gl.load(POSITIONS + first_token)
-    end = first_position + (gl.minimum(first_pair + PAIRS, pairs) - 1) // group + 1
-    return index % kv_heads, first_token, first_position, first_pair, pairs, gl.where(first_pair < pairs, end, 0)
 
 
 @gluon.jit
@@ -78,9 +80,12 @@ def _copy_blocks(CACHE: tma.tensor_descriptor, rings: gl.tuple, work: gl.tuple, 
     PAGE_SIZE: gl.constexpr = CACHE.block_shape[1]
     KEYS: gl.constexpr = key_ring[0].shape[1]
     count = 0
-    for index in range(gl.program_id(0), work[5], gl.num_programs(0)):
-        kv_head, first_token, _first_position, _first_pair, _pairs, end = _place(work, index)
-        row = PAGE_TABLE + gl.load(ROWS + first_token) * table_width
+    first_index, beyond, stride = own_tiles(work)
+    for index in range(first_index, beyond, stride):
+        kv_head = index % work[4]
+        rows, keys, _result = tile_at(work, index, PAIRS)
+        start, end, _first_position = keys
+        row = PAGE_TABLE + gl.load(ROWS + rows[0]) * table_width + start // PAGE_SIZE
         blocks = gl.cdiv(end, KEYS)
         for step in range(blocks):
             first = (blocks - 1 - step) * KEYS
@@ -124,34 +129,47 @@ def _step(
     scale: gl.tensor,
     SCORES: gl.constexpr,
 ) -> tuple[gl.tensor, ...]:
-    """Weigh one block, and add the values of the one before it."""
+    """Weigh one block, while the values of the one before it are added."""
     total, weights, peak, mass = state
     key_ring, value_ring = rings
-    values = _await_block(value_ring, count - 1)
+    operand = as_operand(weights, total, q.dtype)
     scoring = _start_scores(q, _await_block(key_ring, count), SCORES)
-    adding = warpgroup_mma(weights, values, total, is_async=True)
-    scores, total = warpgroup_mma_wait(0, (scoring, adding))
+    adding = warpgroup_mma(operand, value_ring[0].index((count - 1) % value_ring[0].shape[0]), total, is_async=True)
+    scores = warpgroup_mma_wait(1, (scoring,))
+    if visible is not None:
+        scores = gl.where(visible, scores, float("-inf"))
+    weights, decay, peak, mass = weigh_lazily(scores, peak, mass, scale)
+    _await_block(value_ring, count)  # here, since its loop keeps ptxas from moving the next wait above the softmax
+    total, operand, weights = warpgroup_mma_wait(0, (adding, operand, weights))  # the operand's registers last till now
     sync_warpgroup()
     _release(key_ring, count)
     _release(value_ring, count - 1)
-    if visible is not None:
-        scores = gl.where(visible, scores, float("-inf"))
-    new_weights, decay, peak, mass = weigh(scores, peak, mass, scale)
-    total *= gl.convert_layout(decay, gl.SliceLayout(1, total.type.layout), assert_trivial=True)[:, None]
-    return total, gl.convert_layout(new_weights.to(q.dtype), weights.type.layout, assert_trivial=True), peak, mass
+    return decayed(total, decay), weights, peak, mass
+
+
+@gluon.jit
+def _visible_in_last_block(n: gl.tensor, positions: gl.tensor, end: gl.tensor, PAGE_SIZE: gl.constexpr) -> gl.tensor:
+    """The keys of the last page lie `gap` places late."""
+    KEYS: gl.constexpr = n.shape[1]
+    last_page = (end - 1) % KEYS // PAGE_SIZE * PAGE_SIZE
+    gap = -end & PAGE_SIZE - 1
+    newest = gl.minimum(positions, end - 1) - (end - 1) // KEYS * KEYS
+    newest += gl.where(newest >= last_page, gap, 0)
+    return (n <= newest) & ((n < last_page) | (n >= last_page + gap))
 
 
 @gluon.jit
 def _attend_tiles(
-    Q: gl.tensor,
-    OUT: gl.tensor,
+    tensors: gl.tuple,
     q: gl.shared_memory_descriptor,
     rings: gl.tuple,
     work: gl.tuple,
     scale: gl.tensor,
+    SINKS: gl.tensor,
     PAGE_SIZE: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
+    Q, OUT, PARTS, PART_WEIGHTS, MEMBERS = tensors
     key_ring, value_ring = rings
     KEYS: gl.constexpr = key_ring[0].shape[1]
     OWN: gl.constexpr = q.shape[0]
@@ -159,33 +177,41 @@ def _attend_tiles(
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
     TOTAL: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEAD_SIZE, 16])
     HEADS: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    _positions, _chunk_starts, _chunks, kv_heads, group, tiles = work
+    _positions, _starts, _tiles, chunks, kv_heads, group, _count = work
     n = gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :]
     d = gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, HEADS))[None, :]
     count = 0
-    for index in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        kv_head, first_token, first_position, first_pair, pairs, end = _place(work, index)
+    first_index, beyond, stride = own_tiles(work)
+    for index in range(first_index, beyond, stride):
+        kv_head = index % kv_heads
+        rows, keys, result = tile_at(work, index, PAIRS)
+        first_token, first_pair, pairs = rows
+        start, end, first_position = keys
         if end > 0:
             first_pair += HALF * OWN
             pair = first_pair + gl.arange(0, OWN, gl.SliceLayout(1, HEADS))[:, None]
-            head = ((first_token + pair // group) * kv_heads + kv_head) * group + pair % group
+            token = member_of(MEMBERS, result[0], pair // group, (pair < pairs) & (chunks == 0), first_token)
+            head = (token * kv_heads + kv_head) * group + pair % group
+            scored_pair = first_pair + gl.arange(0, OWN, gl.SliceLayout(1, SCORES))
+            is_part = result[1] != NO_SLOT
+            slot = slot_of(MEMBERS, result, scored_pair // group, is_part & (scored_pair < pairs))
+            mass = gl.zeros((OWN,), gl.float32, gl.SliceLayout(1, SCORES))
+            peak = mass - 1e30
+            if SINKS is not None:  # in the first part alone, so that they count once
+                sinks = gl.load(SINKS + kv_head * group + scored_pair % group, start == 0, float("-inf"))
+                peak = gl.maximum(peak, sinks * TO_BASE_2)
+                mass += gl.where(start == 0, 1.0, 0.0)
             q.store(gl.load(Q + head * HEAD_SIZE + d, pair < pairs, 0.0))
             fence_async_shared()
             sync_warpgroup()
-            positions = first_position + (first_pair + gl.arange(0, OWN, gl.SliceLayout(1, SCORES))[:, None]) // group
+            positions = first_position + scored_pair[:, None] // group
             last = (end - 1) // KEYS
             scores = warpgroup_mma_wait(0, (_start_scores(q, _await_block(key_ring, count), SCORES),))
             sync_warpgroup()
             _release(key_ring, count)
-            # The keys of the last page lie `gap` places late.
-            last_page = (end - 1) % KEYS // PAGE_SIZE * PAGE_SIZE
-            gap = -end & PAGE_SIZE - 1
-            newest = positions - last * KEYS
-            newest += gl.where(newest >= last_page, gap, 0)
-            scores = gl.where((n <= newest) & ((n < last_page) | (n >= last_page + gap)), scores, float("-inf"))
-            mass = gl.zeros((OWN,), gl.float32, gl.SliceLayout(1, SCORES))
-            weights, _decay, peak, mass = weigh(scores, mass - 1e30, mass, scale)
-            weights = gl.convert_layout(weights.to(q.dtype), gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)
+            scores = gl.where(_visible_in_last_block(n, positions, end, PAGE_SIZE), scores, float("-inf"))
+            weights, _decay, peak, mass = weigh(scores, peak, mass, scale)
+            _await_block(value_ring, count)
             state = (gl.zeros((OWN, HEAD_SIZE), gl.float32, TOTAL), weights, peak, mass)
             seen_by_all = gl.minimum((first_position + first_pair // group + 1) // KEYS, last)
             for step in range(last - seen_by_all):
@@ -196,14 +222,21 @@ def _attend_tiles(
                 count += 1
                 state = _step(state, q, rings, count, None, scale, SCORES)
             total, weights, peak, mass = state
-            adding = warpgroup_mma(weights, _await_block(value_ring, count), total, is_async=True)
+            operand = as_operand(weights, total, q.dtype)
+            adding = warpgroup_mma(operand, _await_block(value_ring, count), total, is_async=True)
             total = warpgroup_mma_wait(0, (adding,))
             sync_warpgroup()
             _release(value_ring, count)
             count += 1
-            total *= gl.convert_layout(1.0 / mass, gl.SliceLayout(1, TOTAL), assert_trivial=True)[:, None]
-            q.store(total.to(q.dtype))
-            gl.store(OUT + head * HEAD_SIZE + d, q.load(HEADS), pair < pairs)
+            total *= for_rows(1.0 / mass, total)
+            if is_part:
+                at = (slot * kv_heads + kv_head) * group + scored_pair % group
+                column = gl.arange(0, HEAD_SIZE, gl.SliceLayout(0, TOTAL))[None, :]
+                gl.store(PARTS + for_rows(at, total) * HEAD_SIZE + column, total, for_rows(scored_pair, total) < pairs)
+                gl.store(PART_WEIGHTS + at, peak + gl.log2(mass), scored_pair < pairs)
+            else:
+                q.store(total.to(q.dtype))
+                gl.store(OUT + head * HEAD_SIZE + d, q.load(HEADS), pair < pairs)
 
 
 @gluon.jit
@@ -220,10 +253,14 @@ def _attend_prefills_by_pages(
     Q: gl.tensor,
     CACHE: tma.tensor_descriptor,
     OUT: gl.tensor,
+    PARTS: gl.tensor,
+    PART_WEIGHTS: gl.tensor,
     POSITIONS: gl.tensor,
     ROWS: gl.tensor,
     PAGE_TABLE: gl.tensor,
-    PREFILL_STARTS: gl.tensor,
+    STARTS: gl.tensor,
+    TILES: gl.tensor,
+    MEMBERS: gl.tensor,
     chunks: gl.tensor,
     kv_heads: gl.tensor,
     group: gl.tensor,
@@ -231,17 +268,19 @@ def _attend_prefills_by_pages(
     table_width: gl.tensor,
     cache_pages: gl.tensor,
     scale: gl.tensor,
+    SINKS: gl.tensor,
     HEAD_SIZE: gl.constexpr,
 ) -> None:
     PAGE_SIZE: gl.constexpr = CACHE.block_shape[1]
     rings = (_new_ring(CACHE.dtype, HEAD_SIZE), _new_ring(CACHE.dtype, HEAD_SIZE))
     queries = gl.allocate_shared_memory(CACHE.dtype, [2, PAIRS // 2, HEAD_SIZE], BUFFER)
-    work = (POSITIONS, PREFILL_STARTS, chunks, kv_heads, group, tiles)
-    await_inputs(True)
+    work = (POSITIONS, STARTS, TILES, chunks, kv_heads, group, tiles)
+    tensors = (Q, OUT, PARTS, PART_WEIGHTS, MEMBERS)
+    await_inputs_first()
     gl.warp_specialize(
         [
-            (_attend_tiles, (Q, OUT, queries.index(0), rings, work, scale, PAGE_SIZE, 0)),
-            (_attend_tiles, (Q, OUT, queries.index(1), rings, work, scale, PAGE_SIZE, 1)),
+            (_attend_tiles, (tensors, queries.index(0), rings, work, scale, SINKS, PAGE_SIZE, 0)),
+            (_attend_tiles, (tensors, queries.index(1), rings, work, scale, SINKS, PAGE_SIZE, 1)),
             (_copy_blocks, (CACHE, rings, work, (ROWS, PAGE_TABLE, table_width, cache_pages))),
         ],
         [4, 1],  # warps, and then registers, of the last two
@@ -250,17 +289,24 @@ def _attend_prefills_by_pages(
 
 
 def attend_prefills(
-    queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scoring: Scoring, out: torch.Tensor, gpu: Gpu
+    queries: torch.Tensor,
+    cache: torch.Tensor,
+    cache_scales: None,
+    batch: PagedBatch,
+    scoring: Scoring,
+    out: torch.Tensor,
+    gpu: Gpu,
+    plan: Plan | None,
+    parts: Parts,
 ) -> None:
     _, pages, page_size, kv_heads, head_size = cache.shape
     group = queries.shape[1] // kv_heads
-    tiles = tile_count(batch, group, PAIRS.value) * kv_heads
+    tiles = (len(plan.lane_starts) - 1 if plan else tile_count(batch, group, PAIRS.value)) * kv_heads
     by_pages = descriptor(cache.view(2 * pages, page_size, -1), 1, page_size, STRIP.value)
     # Short tiles gain from a program that copies for its next one. Long ones are better handed out as programs end.
     are_long = len(queries) - batch.decode_tokens >= LONG_CHUNK * (len(batch.prefill_starts) - 1)
-    _attend_prefills_by_pages[(tiles if are_long else min(tiles, gpu.processors),)](
-        queries, by_pages, out,
-        batch.positions, batch.rows, batch.page_table, batch.prefill_starts, len(batch.prefill_starts) - 1,
-        kv_heads, group, tiles, batch.page_table.shape[1], pages, scoring_arguments(scoring)[2], head_size,
-        maxnreg=168, launch_pdl=True,
+    _attend_prefills_by_pages[(tiles if plan or are_long else min(tiles, gpu.processors),)](
+        queries, by_pages, out, *parts, batch.positions, batch.rows, batch.page_table, *tile_arguments(batch, plan),
+        kv_heads, group, tiles, batch.page_table.shape[1], pages, scoring_arguments(scoring)[2], scoring.sinks,
+        head_size, maxnreg=168, launch_pdl=True,
     )  # fmt: skip

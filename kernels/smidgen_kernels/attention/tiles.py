@@ -1,13 +1,18 @@
 """Tiles of the attention kernels, and into how many parts a single token's context is split."""
 
+import functools
 from typing import NamedTuple
 
+from smidgen_kernels.attention.plan import PlanShape
 from smidgen_kernels.gpu import Gpu, power_of_two
 
 MAX_SPLIT = 32
 GLUON_HEAD_SIZES = (64, 128, 256)
 WIDE_HEAD = 256  # wider ones, up to Gemma 4's 512, have tiles of their own
 DECODE_QUERIES = 16
+GLUON_PAIRS = 128
+DECODE_COST = 0.8  # see `PlanShape`
+PIECES_PER_PROCESSOR = 4  # of a plan; as many programs of the Gluon decode kernel fit on one
 MIN_PART = 128  # tokens; joining parts costs about as much as reading this many
 
 
@@ -45,7 +50,7 @@ def split_for(gpu: Gpu, programs: int) -> int:
     return max(1, min(MAX_SPLIT, 3 * gpu.processors // programs))
 
 
-class PagePlan(NamedTuple):
+class PageTile(NamedTuple):
     """How the Gluon kernel takes single tokens."""
 
     warps: int
@@ -53,14 +58,38 @@ class PagePlan(NamedTuple):
     split: int
 
 
-def page_plan(gpu: Gpu, programs: int, fp8_cache: bool) -> PagePlan:
+def page_tile(gpu: Gpu, programs: int, fp8_cache: bool) -> PageTile:
     """Few programs wait on latency, so they have more warps. Many gain from sharing a processor."""
     split = max(1, min(MAX_SPLIT, gpu.processors // programs))
-    return PagePlan(4 if programs <= 2 * gpu.processors else 2, 3 if fp8_cache else 2, split)
+    return PageTile(4 if programs <= 2 * gpu.processors else 2, 3 if fp8_cache else 2, split)
 
 
 def suits_page_kernel(group: int, head_size: int, page_size: int, capped: bool) -> bool:
     return group <= 8 and head_size in GLUON_HEAD_SIZES and page_size == 16 and not capped
+
+
+def suits_gluon_prefill(head_size: int, fp8_cache: bool, capped: bool) -> bool:
+    return head_size in GLUON_HEAD_SIZES and not (fp8_cache or capped)
+
+
+@functools.cache
+def plan_shape(
+    gpu: Gpu, heads: int, kv_heads: int, head_size: int, *, fp8_cache: bool, capped: bool, in_gluon: bool
+) -> PlanShape | None:
+    """Of a layer without a window. None if its tiles cannot follow a plan."""
+    group = heads // kv_heads
+    if in_gluon and suits_gluon_prefill(head_size, fp8_cache, capped):
+        pairs = GLUON_PAIRS
+        programs = gpu.processors
+        decode_cost = DECODE_COST if suits_page_kernel(group, head_size, 16, capped) else 0.0
+    else:
+        pairs = prefill_tile(gpu, head_size, fp8_cache).queries
+        programs = 2 * gpu.processors
+        decode_cost = 0.0
+    if head_size > WIDE_HEAD or group > pairs:
+        return None
+    pieces = max(1, PIECES_PER_PROCESSOR * gpu.processors // kv_heads)
+    return PlanShape(kv_heads, head_size, pairs // group, max(1, programs // kv_heads), pieces, decode_cost)
 
 
 def programs_reaching_every_tile(gpu: Gpu) -> int:
