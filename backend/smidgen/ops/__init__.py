@@ -5,6 +5,8 @@ from smidgen.ops.norm import NormShape
 from smidgen.ops.selector import Selector
 from smidgen.ops.target import Target
 from smidgen_kernels.activation.reference import Activation
+from smidgen_kernels.attention.plan import Plan, PlanShape
+from smidgen_kernels.attention.planner import Span, make_plan, room_for, spans_of
 from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.norm.reference import Norm
 from smidgen_kernels.paging import PagedBatch, Prefill
@@ -22,6 +24,8 @@ __all__ = [
     "NormShape",
     "Ops",
     "PagedBatch",
+    "Plan",
+    "PlanShape",
     "Prefill",
     "Projected",
     "QkNorm",
@@ -29,6 +33,10 @@ __all__ = [
     "SamplingTensors",
     "Scoring",
     "Selector",
+    "Span",
     "StateBatch",
     "Target",
+    "make_plan",
+    "room_for",
+    "spans_of",
 ]

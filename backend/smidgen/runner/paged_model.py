@@ -10,11 +10,13 @@ from smidgen.model.decoder import Decoder
 from smidgen.model.forward import Cut, ForwardBatch, Hidden, LayerCache, Recurrent
 from smidgen.model.images import ImageBatch
 from smidgen.model.lora import LoraBatch
-from smidgen.ops import Accepted, PagedBatch, StateBatch
+from smidgen.ops import Accepted, PagedBatch, Plan, Span, StateBatch
 from smidgen.runner.adapters import Adapters
+from smidgen.runner.attention_plans import AttentionPlanner
 from smidgen.runner.batch import FlatBatch
 from smidgen.runner.graphs.decode import DecodeGraphs, DecodeSizes
 from smidgen.runner.graphs.piecewise import PiecewiseGraphs
+from smidgen.runner.graphs.planned import PlannedGraphs, planned_graph_sizes
 from smidgen.runner.graphs.recording import GraphInputs, Recorder
 from smidgen.runner.kv_cache import CachePlan
 from smidgen.runner.rows import Rows
@@ -47,10 +49,12 @@ class PagedModel:
         # A graph pads its step, so either all ranks use them or none.
         group = decoder.group
         self.uses_graphs = bool(group.smallest(int(decoder.ops.fit_cuda_graphs and group.fits_cuda_graphs)))
+        self.planner = AttentionPlanner.of(decoder)
         self._no_prefills = torch.zeros(1, dtype=torch.int32, device=self._device)
         self.pages: dict[int, torch.Tensor] = {}  # by layer, counting only those that keep something
         self._tensors: list[tuple[torch.Tensor, ...]] = []  # each layer's pages or state
         self._decode_graphs: DecodeGraphs | None = None
+        self._planned_graphs: PlannedGraphs | None = None
         self._piecewise_graphs: PiecewiseGraphs | None = None
         self.tokens = self._no_prefills  # of the last batch, as they were amended
 
@@ -59,6 +63,7 @@ class PagedModel:
     ) -> None:
         """Replace the KV cache, and the graphs, which hold its address."""
         self._decode_graphs = None
+        self._planned_graphs = None
         self._piecewise_graphs = None
         self.pages = self.cache_plan.allocate(blocks, self._device)
         states = self.state_plan.allocate(state_slots, self._device)
@@ -66,23 +71,29 @@ class PagedModel:
         if not self.uses_graphs:
             return
         recorder = Recorder(self._device, self._rows.padding_row, self._adapters.slots if self._adapters else None)
-        if piecewise_sizes:  # first, since the results that decode graphs keep would split the pool's large blocks
+        is_whole = bool(self.planner and self.planner.plans_every_mixer)
+        # These come first, since the results that the others keep would split the pool's large blocks.
+        if piecewise_sizes and not is_whole:
             self._piecewise_graphs = PiecewiseGraphs(
                 self._around_cores, self.decoder, recorder, sizes=piecewise_sizes, taps=len(self.taps)
+            )
+        decoding = decode_sizes.independent + decode_sizes.verifying
+        if self.planner and (sizes := planned_graph_sizes(decoding, piecewise_sizes if is_whole else [])):
+            self._planned_graphs = PlannedGraphs(
+                self._decode, recorder, self.planner.shape, sizes=sizes, most_decodes=max(decoding, default=0)
             )
         if any(decode_sizes):
             self._decode_graphs = DecodeGraphs(self._decode, recorder, decode_sizes)
 
     def has_decode_graph(self, tokens: int, *, is_independent: bool) -> bool:
-        return self._decode_graphs is not None and self._decode_graphs.fits(tokens, is_independent)
+        return bool(self._decode_graphs and self._decode_graphs.size_for(tokens, is_independent))
 
     def forward(self, batch: FlatBatch) -> Hidden:
         """A graph's result lasts only until the next batch."""
         count = len(batch.tokens)
-        decode_graphs = None if batch.images else self._decode_graphs
-        if decode_graphs and batch.decode_tokens == count and decode_graphs.fits(count, batch.is_independent):
-            self.tokens = decode_graphs.tokens
-            return decode_graphs.run(batch)
+        spans = self.planner.spans(batch) if self.planner else []
+        if not batch.images and (hidden := self._in_one_graph(batch, spans)):
+            return hidden
         tokens, positions, rows, prefill_starts = upload(
             self._device, batch.tokens, batch.positions, batch.rows, batch.prefill_starts
         )
@@ -95,6 +106,8 @@ class PagedModel:
         paged = PagedBatch(
             positions, rows, table, PAGE_SIZE, batch.decode_tokens, prefill_starts, prefills=batch.prefills
         )
+        if self.planner and (spans or batch.decode_tokens < count):
+            paged = replace(paged, plan=self.planner.plan(batch, spans, self._device))
         states = None
         if self._rows.state_slots is not None:
             states = StateBatch(self._rows.state_slots, *upload(self._device, *batch.pieces()))
@@ -111,20 +124,40 @@ class PagedModel:
         for layer, mixer in self._recurrent.items():
             mixer.absorb(self._tensors[layer], accepted)
 
+    def _in_one_graph(self, batch: FlatBatch, spans: list[Span]) -> Hidden | None:
+        plain = self._decode_graphs
+        planned = self._planned_graphs
+        count = len(batch.tokens)
+        only_decodes = batch.decode_tokens == count
+        size = plain.size_for(count, batch.is_independent) if plain and only_decodes else None
+        if planned and self.planner and (spans or not size) and (only_decodes or self.planner.plans_every_mixer):
+            planned_size = planned.size_for(batch)
+            if planned_size and (not size or self.planner.pays(spans, planned_size - size)):
+                self.tokens = planned.tokens
+                return planned.run(batch, spans)
+        if plain and size:
+            self.tokens = plain.tokens
+            return plain.run(batch)
+        return None
+
     def _shifted(self, positions: torch.Tensor, shift_rows: torch.Tensor) -> torch.Tensor:
         return positions + self._rows.accepted.index_select(0, shift_rows)
 
-    def _decode(self, inputs: GraphInputs, is_independent: bool, lora: LoraBatch | None) -> Hidden:
+    def _decode(
+        self, inputs: GraphInputs, is_independent: bool, lora: LoraBatch | None, plan: Plan | None = None
+    ) -> Hidden:
         positions = inputs.positions if is_independent else self._shifted(inputs.positions, inputs.shift_rows)
-        return self._run(inputs.tokens, self._all_decoding(positions, inputs.rows, is_independent), lora)
+        return self._run(inputs.tokens, self._all_decoding(positions, inputs.rows, is_independent, plan), lora)
 
     def _around_cores(self, inputs: GraphInputs, lora: LoraBatch | None, cut: Cut) -> Hidden:
         """The true runs are not known here, and only the cores need them."""
         return self._run(inputs.tokens, self._all_decoding(inputs.positions, inputs.rows, False), lora, cut)
 
-    def _all_decoding(self, positions: torch.Tensor, rows: torch.Tensor, distinct_rows: bool) -> list[LayerCache]:
+    def _all_decoding(
+        self, positions: torch.Tensor, rows: torch.Tensor, distinct_rows: bool, plan: Plan | None = None
+    ) -> list[LayerCache]:
         table = self._rows.page_tables[0]
-        paged = PagedBatch(positions, rows, table, PAGE_SIZE, len(rows), self._no_prefills, distinct_rows)
+        paged = PagedBatch(positions, rows, table, PAGE_SIZE, len(rows), self._no_prefills, distinct_rows, plan=plan)
         slots = self._rows.state_slots
         states = None if slots is None else StateBatch(slots, self._no_prefills, self._no_prefills[:0])
         return self._caches(paged, states)

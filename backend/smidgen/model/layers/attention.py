@@ -163,6 +163,7 @@ class Attention:
         self.projections = (self._qkv, self._output)
         parts = (self._qk_norm, self._norm_across_heads, sinks, self._qkv, self._output)
         self.nbytes = sum(part.nbytes for part in parts if part is not None)
+        self.plan_shape = self._kernels.plan_shape
         self.core_output: tuple[int, ...] = (shape.heads, shape.head_size)
         self.core_inputs: tuple[tuple[int, ...], ...] = (self.core_output,)
 

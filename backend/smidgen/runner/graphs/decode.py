@@ -51,14 +51,14 @@ class DecodeGraphs:
                 [graph], hidden = recorder.record(partial(forward, inputs, is_independent, lora))
                 self._graphs[size, is_independent, bool(lora)] = graph, hidden
 
-    def fits(self, tokens: int, is_independent: bool) -> bool:
+    def size_for(self, tokens: int, is_independent: bool) -> int | None:
         sizes = self._sizes.of(is_independent)
-        return bool(sizes) and tokens <= sizes[-1]
+        return sizes[bisect_left(sizes, tokens)] if sizes and tokens <= sizes[-1] else None
 
     def run(self, batch: FlatBatch) -> Hidden:
         count = len(batch.tokens)
-        sizes = self._sizes.of(batch.is_independent)
-        size = sizes[bisect_left(sizes, count)]
+        size = self.size_for(count, batch.is_independent)
+        assert size
         inputs = self._padding.copy()
         inputs[:3, :count] = batch.tokens, batch.positions, batch.rows
         if batch.shift_rows is not None:
