@@ -35,7 +35,7 @@ def _log(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gumbel(token: tl.tensor, key_low: tl.tensor, key_high: tl.tensor) -> tl.tensor:
+def gumbel(token: tl.tensor, key_low: tl.tensor, key_high: tl.tensor) -> tl.tensor:
     uniform = (_mix(_mix(token.to(tl.uint32) + key_low) ^ key_high).to(tl.float32) + 0.5) * 2.0**-32
     # Small values win the draw, and 1 - uniform would round them away. The series keeps them.
     series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3)))
@@ -108,7 +108,7 @@ def _survey(
     mass = 0.0
     if (temperature > 0) & (tl.abs(peak) < INFINITY):
         scaled = _scaled(logits, peak, 1 / temperature)
-        scores = scaled + _gumbel(token, key_low, key_high)
+        scores = scaled + gumbel(token, key_low, key_high)
         mass = tl.sum(tl.exp(scaled))
         least = tl.min(tl.where(logits > -INFINITY, logits, INFINITY))
     best, winner = _best_token(scores, token)
@@ -134,7 +134,7 @@ def _draw(
         scaled = tl.where(logits >= kth, (logits - peak) * sharpness, -INFINITY)
         mass += tl.exp(scaled)
         allowed = (logits > rejected) & (scaled >= least_scaled)
-        scores = tl.where(allowed, scaled + _gumbel(token, keys[0], keys[1]), -INFINITY)
+        scores = tl.where(allowed, scaled + gumbel(token, keys[0], keys[1]), -INFINITY)
         winners = tl.where(scores > best, token, winners)
         best = tl.maximum(best, scores)
     return _best_token(best, winners)[1], tl.sum(mass)
