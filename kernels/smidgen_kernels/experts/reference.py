@@ -10,6 +10,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from smidgen_kernels.norm.reference import Norm, add_norm
+
 
 class Routing(NamedTuple):
     experts: torch.Tensor  # int32 [tokens, top_k]
@@ -38,6 +40,11 @@ class Rule(NamedTuple):
     # Both are float32 [routed experts].
     bias: torch.Tensor | None = None  # of a softmax's logits. A sigmoid needs one, which counts only in the choice
     scales: torch.Tensor | None = None  # of the shares
+
+
+class Router(NamedTuple):
+    matrix: torch.Tensor  # [logits, inputs]. A sigmoid's logits stay in float32
+    rule: Rule
 
 
 def _best(merits: torch.Tensor, count: int) -> torch.Tensor:
@@ -83,6 +90,16 @@ def route(logits: torch.Tensor, rule: Rule) -> Routing:
     starts = torch.searchsorted(by_expert, torch.arange(count + 1, device=logits.device), out_int32=True)
     rows = pairs.argsort().view_as(experts).int()
     return Routing(experts.int(), shares, rows, starts)
+
+
+def norm_and_choose(
+    x: torch.Tensor, residual: torch.Tensor, branch_weight: torch.Tensor | None, norms: tuple[Norm, ...], router: Router
+) -> tuple[torch.Tensor, ...]:
+    """The sum, each token's experts, their shares, and the sum through each RMSNorm. The router reads the last."""
+    normed, totals = zip(*(add_norm(x, residual, branch_weight, norm, None) for norm in norms), strict=True)
+    logits = F.linear(normed[-1].float(), router.matrix.float())
+    routing = route(logits if router.rule.scores.sigmoid else logits.to(x.dtype), router.rule)
+    return totals[0], routing.experts, routing.shares, *normed
 
 
 def dispatch(x: torch.Tensor, routing: Routing, orders: torch.Tensor | None) -> torch.Tensor:

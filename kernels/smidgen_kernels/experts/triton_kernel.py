@@ -209,7 +209,7 @@ def _empty_routing(logits: torch.Tensor, rule: Rule) -> Routing:
     return Routing(experts, shares, rows=torch.empty_like(experts), starts=experts.new_empty(count + rule.ungated + 1))
 
 
-def _variant(rule: Rule, count: int) -> dict[str, Any]:
+def routing_variant(rule: Rule, count: int) -> dict[str, Any]:
     """The arguments that decide a routing kernel's variant."""
     scores = rule.scores
     routed = count - rule.shared
@@ -233,7 +233,7 @@ def route(logits: torch.Tensor, rule: Rule, gpu: Gpu) -> Routing:
     routing = _empty_routing(logits, rule)
     count = len(routing.starts) - 1
     _choose_experts[(len(logits),)](
-        logits, routing.experts, routing.shares, count, rule.top_k, int(rule.normalize), **_variant(rule, count),
+        logits, routing.experts, routing.shares, count, rule.top_k, int(rule.normalize), **routing_variant(rule, count),
         num_warps=1, **gpu.chaining,
     )  # fmt: skip
     sort_pairs(routing, gpu)
@@ -262,7 +262,7 @@ def route_and_dispatch(
     token_block, warps = (1, 1) if tokens == 1 else (FEW_TOKENS, 4)  # one warp reduces without shared memory
     _route_and_dispatch[len(y) + 1, ceil_div(y.shape[1], BLOCK)](
         x, logits, orders, y, *routing, tokens, count, rule.top_k, int(rule.normalize), x.shape[1], y.shape[1],
-        **_variant(rule, count), BLOCK_T=token_block, BLOCK=BLOCK, num_warps=warps, **gpu.chaining,
+        **routing_variant(rule, count), BLOCK_T=token_block, BLOCK=BLOCK, num_warps=warps, **gpu.chaining,
     )  # fmt: skip
     return y, *routing
 
