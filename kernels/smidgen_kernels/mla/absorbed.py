@@ -40,7 +40,7 @@ def entries_at(
 
 
 @triton.jit
-def _first_key(done: tl.tensor, turn: tl.tensor) -> tl.tensor:
+def first_key(done: tl.tensor, turn: tl.tensor) -> tl.tensor:
     """Of the block that follows this many keys of the program's part."""
     return (done // turn * tl.num_programs(1) + tl.program_id(1)) * turn + done % turn
 
@@ -121,15 +121,15 @@ def _attend_entries(
     peak = mass - 1e30  # finite, since a prefill's first tokens may see none of this part's keys
     if CHAINED:
         _prefetch(CACHE, _pages_to_prefetch(pages, own_start, end, PAGE_SIZE, BLOCK_N), PAGE_SIZE * ENTRY)
-        second = _pages_to_prefetch(pages, _first_key(BLOCK_N, turn), end, PAGE_SIZE, BLOCK_N)
+        second = _pages_to_prefetch(pages, first_key(BLOCK_N, turn), end, PAGE_SIZE, BLOCK_N)
         _prefetch(CACHE, second, PAGE_SIZE * ENTRY)
     await_inputs(CHAINED)
     q_latent = load_rows(Q + at * ENTRY, pair < pairs, LATENT, BLOCK_L)
     q_rope = load_rows(Q + at * ENTRY + LATENT, pair < pairs, ROPE, BLOCK_R)
     for done in tl.range(0, own_keys, BLOCK_N):
         if CHAINED:
-            upcoming = _pages_to_prefetch(pages, _first_key(done + 2 * BLOCK_N, turn), end, PAGE_SIZE, BLOCK_N)
-        n = _first_key(done, turn) + tl.arange(0, BLOCK_N)
+            upcoming = _pages_to_prefetch(pages, first_key(done + 2 * BLOCK_N, turn), end, PAGE_SIZE, BLOCK_N)
+        n = first_key(done, turn) + tl.arange(0, BLOCK_N)
         entries = entries_at(CACHE, pages, n, end, ENTRY, PAGE_SIZE)
         latents = load_rows(entries, None, LATENT, BLOCK_L)
         rope_keys = load_rows(entries + LATENT, None, ROPE, BLOCK_R)
@@ -177,28 +177,41 @@ def _join_parts(
     tl.store(OUT + pair * LATENT + column, tl.sum(results * shares[:, None], 0) / tl.sum(shares), column < LATENT)
 
 
+def room_for_parts(out: torch.Tensor, split: tiles.Split) -> tuple[torch.Tensor, torch.Tensor]:
+    """For their results, and the logarithms of their weights."""
+    tokens, heads, latent = out.shape
+    parts = out.new_empty(tokens, heads, split.parts, latent) if split.parts > 1 else out
+    return parts, out.new_empty(tokens, heads, split.parts, dtype=torch.float32)
+
+
+def join_parts(
+    parts: torch.Tensor, part_weights: torch.Tensor, out: torch.Tensor, batch: PagedBatch, split: tiles.Split, gpu: Gpu
+) -> None:
+    tokens, heads, latent = out.shape
+    if split.parts > 1:
+        block_parts, block_columns, warps = tiles.join_tile(split.parts)
+        _join_parts[tokens * heads, ceil_div(latent, block_columns)](
+            parts, part_weights, out, batch.positions, *split, heads, latent, block_parts, block_columns,
+            num_warps=warps, **gpu.chaining,
+        )  # fmt: skip
+
+
 def attend_entries(
     queries: torch.Tensor, cache: torch.Tensor, batch: PagedBatch, scale: float, out: torch.Tensor, gpu: Gpu
 ) -> None:
     """From queries of [tokens, heads, entry] to each head's mix of the latents."""
-    tokens, heads, latent = out.shape
+    _, heads, latent = out.shape
     rope = cache.shape[-1] - latent
     prefills = len(batch.prefill_starts) - 1
     tile = tiles.attention_tile(gpu, heads, prefills > 0)
     decode_tiles = batch.decode_tokens * ceil_div(heads, tile.queries)
     all_tiles = decode_tiles + tile_count(batch, heads, tile.queries)
-    split, turn = tiles.split_for(gpu, all_tiles, tile)
-    parts = out.new_empty(tokens, heads, split, latent) if split > 1 else out
-    part_weights = out.new_empty(tokens, heads, split, dtype=torch.float32)
-    _attend_entries[all_tiles, split](
+    split = tiles.split_for(gpu, all_tiles, tile)
+    parts, part_weights = room_for_parts(out, split)
+    _attend_entries[all_tiles, split.parts](
         queries, cache, parts, part_weights, batch.positions, batch.rows, batch.page_table,
-        batch.prefill_starts if prefills else None, decode_tiles, prefills, batch.page_table.shape[1], turn,
+        batch.prefill_starts if prefills else None, decode_tiles, prefills, batch.page_table.shape[1], split.turn,
         scale * LOG2_E, heads, latent, rope, batch.page_size, tile.queries, tile.keys, tiles.dot_size(latent),
         tiles.dot_size(rope), num_warps=tile.warps, num_stages=tile.stages, **gpu.chaining,
     )  # fmt: skip
-    if split > 1:
-        block_parts, block_columns = tiles.join_tile(split)
-        _join_parts[tokens * heads, ceil_div(latent, block_columns)](
-            parts, part_weights, out, batch.positions, split, turn, heads, latent, block_parts, block_columns,
-            **gpu.chaining,
-        )  # fmt: skip
+    join_parts(parts, part_weights, out, batch, split, gpu)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from smidgen_kernels.attention.tiles import Tile
 from smidgen_kernels.gpu import Gpu, power_of_two
 
+SINGLE_TOKENS = 1  # up to here, a head's matrix takes them one by one
 FEW_TOKENS = 32  # up to here, a head's matrix takes them in its smallest tiles
 _LONG_TURN = 512  # keys
 _FEW_PARTS = 8
@@ -37,6 +38,6 @@ def split_for(gpu: Gpu, tiles: int, tile: Tile) -> Split:
     return Split(max(1, min(_FEW_PARTS, 4 * gpu.processors // tiles)), _LONG_TURN)
 
 
-def join_tile(parts: int) -> tuple[int, int]:
-    """The parts and the columns that a program joins."""
-    return (_FEW_PARTS, 512) if parts <= _FEW_PARTS else (_MOST_PARTS, 64)
+def join_tile(parts: int) -> tuple[int, int, int]:
+    """The parts and the columns that a program joins, and its warps. One alone needs no shared memory."""
+    return (_FEW_PARTS, 512, 4) if parts <= _FEW_PARTS else (_MOST_PARTS, 16, 1)

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+
 import torch
 
 from smidgen_kernels.gpu import Gpu
@@ -20,6 +22,7 @@ def attend_absorbed(
     adapters: HeadAdapters | None,
     scratch: torch.Tensor,
     gpu: Gpu,
+    attend_entries: Callable[..., None] = attend_entries,
 ) -> torch.Tensor:
     tokens, count, _ = queries.shape
     latent = heads.up.shape[2]
