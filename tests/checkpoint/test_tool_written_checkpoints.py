@@ -66,7 +66,7 @@ def run_on_fast_kernels(name, dtype, **config):
     expected, core = load_file(MODELS[name] / "expected.safetensors"), Core(MODELS[name], "cuda", dtype=dtype, **config)
     assert core.ready.fallbacks == []
     kernels = {kernel for operation, kernel in core.ready.kernels.items() if operation != "dense_matmul"}
-    assert kernels <= {"triton", "gluon", "cublas"}
+    assert kernels <= {"triton", "gluon", "gluon+triton", "cublas"}
     prompt = expected["input_ids"].tolist()
     logits = core.prompt_logits(prompt).float()
     kept = torch.ones(len(logits), dtype=torch.bool)

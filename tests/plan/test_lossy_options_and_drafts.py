@@ -26,7 +26,8 @@ def test_all_trades_on_an_8b(tmp_path):
     exact, outcome = plan_of(folder, "h100").plan, plan_of(folder, "h100", **TRADES)
     [before], [after], head = exact.ranks, outcome.plan.ranks, 128256 * 4096
     output_scales = 4 * 32 * (6144 + 4096 + 2 * 14336 + 4096)
-    assert after.weights == before.weights - head + head // 128 * 4 + output_scales
+    screen = head + 128256 * 3 * 4  # which only an exact head has
+    assert after.weights == before.weights - screen - head + head // 128 * 4 + output_scales
     assert 2 * after.kv_bytes_per_token == before.kv_bytes_per_token
     assert outcome.plan.kernels.items() - exact.kernels.items() == {("fp8_over_4_bits", "gluon")}
     assert "dense_matmul" not in outcome.plan.kernels

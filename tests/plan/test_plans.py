@@ -52,7 +52,8 @@ def test_a_70b_on_an_h100(models):
 
 
 def test_windows_let_gemma3_27b_hold_many_long_requests_and_cost_short_ones_little(tmp_path):
-    plan = plan_of(write_hollow_gemma3_27b(tmp_path / "gemma"), "h100", max_context=32000).plan
+    folder = write_hollow_gemma3_27b(tmp_path / "gemma")
+    plan = plan_of(folder, "h100", max_context=32000, disable_kernels="head_screen").plan
     [rank] = plan.ranks
     keeping_all = rank.kv_cache // (62 * 2 * 16 * 128 * 2)  # tokens
     assert plan.requests[32000] >= 14 and keeping_all // 32000 == 2

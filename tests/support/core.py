@@ -68,9 +68,13 @@ class Core:
             admit(sampler, admission)
 
         def note_logits(sampler, logits, rows, positions, *others):
-            for row, row_logits in zip(rows, logits.clone(), strict=True):
-                by_row[row].logits.append(row_logits)
-            return sample(sampler, logits, rows, positions, *others)
+            def noted(logits):
+                for row, row_logits in zip(rows, logits.clone(), strict=True):
+                    by_row[row].logits.append(row_logits)
+                return logits
+
+            seen = (lambda tensors: noted(logits(tensors))) if callable(logits) else noted(logits)
+            return sample(sampler, seen, rows, positions, *others)
 
         def deliver(outputs):
             for request_id, token in zip(outputs.request_ids, outputs.token_ids, strict=True):

@@ -35,7 +35,7 @@ def loaded(folder, config, card, dtype, rank):
     gpu = card and Gpu(card.capability, card.processors, 0)
     trades = {"fp8_activations": config.fp8_activations, "int8_head": config.head_quantization == "int8"}
     target = Target(PosingAsGpu("cpu") if card else CPU, dtype, 16, config.fp8_arithmetic, True, gpu, **trades)
-    target = replace(target, max_expert_adapter_rank=config.max_expert_adapter_rank or 0)
+    target = replace(target, screens_head=True, max_expert_adapter_rank=config.max_expert_adapter_rank or 0)
     with mock.patch.multiple(selector, self_test=mock.Mock(), finish_work=mock.Mock(), is_poisoned=lambda _: False):
         ops = Ops(Selector(target), spec.norm_shape, spec.vocab_size)
         checkpoint = Checkpoint(folder, config.quantization, CPU)

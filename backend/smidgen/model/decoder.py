@@ -18,7 +18,8 @@ from smidgen.model.sharding import Shard
 from smidgen.model.site_loader import Vocabulary
 from smidgen.model.sites import VocabularySite
 from smidgen.model.spec import ModelSpec
-from smidgen.ops import Norm, Ops
+from smidgen.ops import Norm, Ops, SamplingTensors
+from smidgen.ops.head import ScreenedHead
 from smidgen.ranks.group import Group
 
 
@@ -37,6 +38,7 @@ class Decoder:
     layer_embedder: LayerEmbedder | None
     layers: list[Layer]
     final_norm: Norm
+    screen: ScreenedHead | None = None
     draft_head: LoadedHead | None = None
     pooling_head: PoolingHead | None = None
 
@@ -67,7 +69,7 @@ class Decoder:
         idle = sum(part.nbytes - part.step_bytes for part in (self.layer_embedder, *self.layers) if part)
         tables = (None if self.vocabulary.is_shared else self.vocabulary.embedding, self.position_embedding)
         for_drafts = (self.vocabulary.for_drafts, self.draft_head.head if self.draft_head else None)
-        others = (*tables, *for_drafts, self.pooling_head)
+        others = (*tables, *for_drafts, self.pooling_head, self.screen)
         return self.step_bytes + idle + sum(part.nbytes for part in others if part is not None)
 
     def forward(self, batch: ForwardBatch) -> Hidden:
@@ -107,6 +109,11 @@ class Decoder:
         """On rank 0. The others only send their parts."""
         return self._joined(self.vocabulary.head(hidden, lora))
 
+    def contending_logits(self, hidden: torch.Tensor, sampling: SamplingTensors) -> torch.Tensor:
+        """Like `logits`, but only right for the tokens that can change these draws. The others are too low."""
+        assert self.screen
+        return self._capped(self.screen.logits(hidden, sampling))
+
     def draft_logits(self, normed: torch.Tensor) -> torch.Tensor | None:
         """Like `logits`, for a draft head's states."""
         head = self.vocabulary.for_drafts or self.vocabulary.head
@@ -118,7 +125,9 @@ class Decoder:
         if parts is None:
             return None
         parts = [part[:, :width] for part, width in zip(parts, self._logit_widths, strict=True)]
-        logits = (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).float()
+        return self._capped((parts[0] if len(parts) == 1 else torch.cat(parts, 1)).float())
+
+    def _capped(self, logits: torch.Tensor) -> torch.Tensor:
         cap = self.spec.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 

@@ -17,6 +17,7 @@ from smidgen.model.lora import LoraBatch, LoraLayer, LoraTarget
 from smidgen.model.projection import Mlp, Module, fold_order, fuse
 from smidgen.ops import Activation, Ops
 from smidgen.ops.experts import ExpertStack, ExpertWeight, Mixture, PackedExpertStack, Routing
+from smidgen.ops.few_tokens import FewTokenExperts, Stacks
 from smidgen.ops.fp8_experts import Fp8ExpertStack
 from smidgen.ops.linear import Matmul
 from smidgen.ops.lora import slots_of_rows, tiles_of
@@ -48,6 +49,7 @@ def for_adapters(expert: Expert, modules: ExpertModules | None, index: int) -> E
 class OneByOne:
     orders = None  # each MLP gathers its own inputs
     from_tokens = None
+    few_tokens = None
 
     def __init__(self, ops: Ops, read: ReadExperts, mixture: Mixture, activation: Activation) -> None:
         self._target = ops.target
@@ -104,7 +106,9 @@ class Stacked:
         down: _StackedProjection,
         orders: torch.Tensor | None,
         from_tokens: Run | None,
+        few_tokens: FewTokenExperts | None,
     ) -> None:
+        self.few_tokens = few_tokens
         self.from_tokens = from_tokens  # a faster way for many rows without adapters, which needs no sorted copy of x
         self._held = mixture.held
         self._tiles = ops.matmuls.expert_tiles(mixture) if ops.target.adapts_experts else None
@@ -155,7 +159,9 @@ def stacked(
     if up and down:
         table = _order_table(ops, orders, mixture, inputs=ups.like.weight.shape[1])
         from_tokens = matmuls.expert_mlp((ups, downs), up.matmul, down.matmul, mixture) if table is None else None
-        return Stacked(ops, mixture, up, down, table, from_tokens)
+        stacks = Stacks(up.matmul, down.matmul, mixture, width=downs.like.weight.shape[1])
+        few_tokens = matmuls.few_token_experts(stacks, ups.like, downs.like.weight) if table is None else None
+        return Stacked(ops, mixture, up, down, table, from_tokens, few_tokens)
     if not isinstance(downs if up else ups, Fp8ExpertStack):
         return None
     del up, ups, downs  # there may be no room for both layouts

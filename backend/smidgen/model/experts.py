@@ -8,7 +8,10 @@ from smidgen.model.expert_banks import OneByOne, ReadExperts, stacked
 from smidgen.model.lora import LoraBatch
 from smidgen.ops import Activation, Ops
 from smidgen.ops.experts import Mixture
+from smidgen.ops.few_tokens import Choice
 from smidgen.ops.fp8_experts import most_few_rows
+
+Routed = torch.Tensor | Choice  # a router's logits, or for few tokens the choice that they lead to
 
 
 class Experts:
@@ -31,19 +34,24 @@ class Experts:
         self._route = ops.matmuls.route(mixture)
         self._most_dispatched = most_few_rows(mixture.experts) // mixture.top_k  # tokens
         self._own = mixture.own
-        self._rule = mixture.rule(router_bias, expert_scales)
+        self.mixture = mixture
+        self.rule = mixture.rule(router_bias, expert_scales)
+        self.few_tokens = self._bank.few_tokens
         self._takes_adapters = ops.target.adapts_experts
         self.projections = self._bank.projections if self._takes_adapters else ()
         always_read = sum(vector.nbytes for vector in (router_bias, expert_scales) if vector is not None)
         self.nbytes = always_read + self._bank.nbytes
         self.step_bytes = always_read + self._bank.nbytes * mixture.top_k // mixture.experts  # for one token
 
-    def __call__(self, x: torch.Tensor, router_logits: torch.Tensor, lora: LoraBatch | None = None) -> torch.Tensor:
+    def __call__(self, x: torch.Tensor, routed: Routed, lora: LoraBatch | None = None) -> torch.Tensor:
+        if isinstance(routed, Choice):
+            assert self.few_tokens
+            return self.few_tokens(x, routed)
         lora = lora if self._takes_adapters else None
         if self._bank.from_tokens and lora is None and len(x) > self._most_dispatched:
-            routing = self._route(router_logits, self._rule)
+            routing = self._route(routed, self.rule)
             y = self._bank.from_tokens(x, routing)
         else:
-            by_expert, routing = self._send(x, router_logits, self._rule, self._bank.orders)
+            by_expert, routing = self._send(x, routed, self.rule, self._bank.orders)
             y = self._bank(by_expert, routing, lora)
         return self._combine(y, routing, self._own)

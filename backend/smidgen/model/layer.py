@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from functools import cached_property
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 
@@ -30,6 +31,13 @@ class Branch(Protocol):
     def step_bytes(self) -> int: ...
 
     def __call__(self, stream: Residual, lora: LoraBatch | None, layer_embedding: torch.Tensor | None) -> None: ...
+
+
+@runtime_checkable
+class ReadsStream(Protocol):
+    """A feed-forward that applies the norm before it, which saves a launch."""
+
+    def from_stream(self, stream: Residual, norm: Norm, lora: LoraBatch | None) -> torch.Tensor: ...
 
 
 class _Norms(NamedTuple):
@@ -116,6 +124,10 @@ class Layer:
         idle_experts = sum(part.nbytes - part.step_bytes for part in (self.feed_forward, *self.branches) if part)
         return self.nbytes - idle_experts
 
+    @cached_property
+    def _reader(self) -> ReadsStream | None:
+        return self.feed_forward if isinstance(self.feed_forward, ReadsStream) else None
+
     def __call__(
         self, stream: Residual, batch: ForwardBatch, cache: LayerCache | None, layer_embedding: torch.Tensor | None
     ) -> None:
@@ -127,7 +139,11 @@ class Layer:
                 stream.add(mixed, norms.after_mixer)
         if self.feed_forward:
             assert norms.before_feed_forward
-            fed = self.feed_forward(stream.normed(norms.before_feed_forward, self.feed_forward.input_order), batch.lora)
+            if self._reader:
+                fed = self._reader.from_stream(stream, norms.before_feed_forward, batch.lora)
+            else:
+                x = stream.normed(norms.before_feed_forward, self.feed_forward.input_order)
+                fed = self.feed_forward(x, batch.lora)
             stream.add(fed.add_(mixed) if self.is_parallel else fed, norms.after_feed_forward)
         for branch in self.branches:
             branch(stream, batch.lora, layer_embedding)

@@ -18,6 +18,7 @@ from smidgen.model.sharding import Shard
 from smidgen.model.site_loader import SiteLoader
 from smidgen.model.spec import ModelSpec
 from smidgen.ops import Ops, Target
+from smidgen.ops.head import Head, ScreenedHead, screened_head
 from smidgen.ranks.group import Group
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ class DecoderLoader:
             layers_loaded(index)
             layers.append(self.layer(index))
         layers_loaded(len(layers))
+        vocabulary = vocabulary or self._sites.vocabulary(outer.vocabulary)
         decoder = Decoder(
             spec=self._spec,
             ops=self._sites.ops,
@@ -74,7 +76,8 @@ class DecoderLoader:
             layers=layers,
             position_embedding=self._sites.table(outer.position_embedding) if outer.position_embedding else None,
             layer_embedder=LayerEmbedder(outer.layer_embedder, self._sites) if outer.layer_embedder else None,
-            vocabulary=vocabulary or self._sites.vocabulary(outer.vocabulary),
+            vocabulary=vocabulary,
+            screen=self._screen(vocabulary.head.dense, layers) if outer.vocabulary.is_head_used else None,
             vocabulary_site=outer.vocabulary,
             final_norm=self._sites.norm(outer.final_norm),
             pooling_head=PoolingHead(self._spec, self._checkpoint) if self._spec.pooling else None,
@@ -87,6 +90,13 @@ class DecoderLoader:
         if decoder.ops.target.fp8_activations:
             log_fp8_activations(decoder.ops)
         return decoder
+
+    def _screen(self, matrix: torch.Tensor | None, layers: list[Layer]) -> ScreenedHead | None:
+        if matrix is None:
+            return None
+        head = Head(matrix, self._spec.logit_cap)
+        layer_bytes = sum(layer.nbytes for layer in layers)
+        return screened_head(self._sites.ops.selector, head, ranks=self._group.size, layer_bytes=layer_bytes)
 
     def _cache_scales(self, target: Target) -> dict[str, torch.Tensor]:
         """A layer that reads another's cache has that one's scales."""

@@ -9,7 +9,7 @@ import torch
 
 from smidgen.model.lora import LoraBatch, LoraLayer, LoraTarget
 from smidgen.ops import Activation, Ops
-from smidgen.weights import Weight, concat
+from smidgen.weights import DenseWeight, Weight, concat
 
 
 @dataclass(frozen=True)
@@ -108,8 +108,15 @@ class Projection:
             self._activate = ops.activation(activation, outputs // (1 + activation.gated))
             activation = None
         linear = partial(ops.matmuls.linear, activation=activation, may_be_lossy=may_be_lossy)
+        is_plain = (
+            len(parts) == 1 and self._bias is None and not activation and isinstance(parts[0].weight, DenseWeight)
+        )
+        if len(parts) == 1 and not in_float32:  # then the matmul adds the bias
+            linear = partial(linear, bias=self._bias)
+            self._bias = None
         bind = ops.matmuls.in_float32 if in_float32 else linear
         self._parts = [(bind(part.weight), order) for part, order in zip(parts, orders, strict=True)]
+        self.dense: torch.Tensor | None = self._parts[0][0].matrix if is_plain else None  # if that is all it applies
         self.lora_layer = self._lora_layer(ops, modules, in_float32) if ops.target.has_adapters else None
 
     def _lora_layer(self, ops: Ops, modules: Sequence[Module], in_float32: bool) -> LoraLayer | None:

@@ -1,5 +1,7 @@
 """The residual stream, from the embedding to the last norm."""
 
+from collections.abc import Callable
+
 import torch
 
 from smidgen.ops import Norm, Ops
@@ -23,6 +25,19 @@ class Residual:
             self._branch, self._before_branch, self._branch_weight, norm, order, self._scale
         )
         return normed
+
+    @property
+    def tokens(self) -> int:
+        return len(self._branch)
+
+    @property
+    def is_scaled(self) -> bool:
+        return self._scale is not None
+
+    def read_by(self, kernel: Callable[..., tuple[torch.Tensor, ...]], *arguments: object) -> list[torch.Tensor]:
+        """In place of `normed`, unless it `is_scaled`, for a kernel that makes the sum itself and gives it first."""
+        self._total, *results = kernel(self._branch, self._before_branch, self._branch_weight, *arguments)
+        return results
 
     def value(self, norm: Norm) -> torch.Tensor:
         """The stream itself. The kernel needs a `norm`, whose result is dropped."""

@@ -18,14 +18,14 @@ class Ops:
     def __init__(self, selector: Selector, norm: NormShape, vocab_size: int) -> None:
         self.selector = selector
         self.target = selector.target
-        self._norm = norm
+        self.norm_shape = norm
         self.add_norm = selector.choose(NORM, norm)
         self.sample = selector.choose(SAMPLE, vocab_size)
         self.matmuls = Matmuls(selector, self.activation)
 
     @cached_property
     def gather_columns(self) -> Run:
-        return self.selector.choose(GATHER, self._norm)
+        return self.selector.choose(GATHER, self.norm_shape)
 
     @cached_property
     def accept(self) -> Run:

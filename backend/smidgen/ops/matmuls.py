@@ -19,6 +19,8 @@ from smidgen.ops.experts import (
     Mixture,
     PackedExpertStack,
 )
+from smidgen.ops.few_rows import by_rows
+from smidgen.ops.few_tokens import FewTokenExperts, Stacks, few_token_experts
 from smidgen.ops.float32_matmul import FLOAT32_MATMUL
 from smidgen.ops.fp8 import FP8_MATMUL, fp8_matrix, rounds_inputs
 from smidgen.ops.fp8_experts import FP8_EXPERT_MATMUL, FP8_EXPERT_MLP, Fp8ExpertStack, Fp8Mlp, multiplies_in_fp8
@@ -37,20 +39,28 @@ class Matmuls:
         self._selector = selector
         self._activation = activation
 
-    def linear(self, weight: Weight, activation: Activation | None = None, may_be_lossy: bool = False) -> Matmul:
-        """x times the weight, and then the activation. `fp8_activations` applies only where it `may_be_lossy`."""
+    def linear(
+        self,
+        weight: Weight,
+        activation: Activation | None = None,
+        may_be_lossy: bool = False,
+        bias: torch.Tensor | None = None,
+    ) -> Matmul:
+        """x times the weight, and then the activation or the bias. `fp8_activations` applies where `may_be_lossy`."""
         linear = self._linear(weight, activation)
+        complete = partial(by_rows, self._selector, inputs=weight.shape[1], bias=bias)
         kind = _kind(weight, activation)
         if isinstance(weight, FloatWeight) and rounds_inputs(self._selector.target, weight):
             matrix = fp8_matrix(weight)
             problem = Linear(matrix, activation, linear.activate)
             fp8_kind = f"{kind}, in blocks" if matrix.blocked else kind
             if run := self._selector.fast(FP8_MATMUL, problem, fp8_kind):
-                return cast(Matmul, run)
+                return complete(cast(Matmul, run), kind=fp8_kind)
         exact = cast(Matmul, self._selector.choose(operation_for(weight), linear, kind))
         if may_be_lossy and self._selector.target.fp8_activations and has_4_bits(weight):
-            return self._in_fp8_too(NarrowLinear(linear, exact), kind)
-        return _clipping(exact, weight)
+            return self._in_fp8_too(NarrowLinear(linear, exact), kind, bias)
+        clipping = _clipping(exact, weight)
+        return complete(clipping, kind=kind if clipping is exact else None)
 
     def in_float32(self, weight: Weight) -> Matmul:
         """Like `linear`, of a dense weight, with a result that is not rounded to the target's dtype."""
@@ -59,14 +69,16 @@ class Matmuls:
             return self.linear(weight)
         return cast(Matmul, self._selector.choose(FLOAT32_MATMUL, Linear(weight), f"{_kind(weight, None)}, to float32"))
 
-    def _in_fp8_too(self, narrow: NarrowLinear, kind: str) -> Matmul:
+    def _in_fp8_too(self, narrow: NarrowLinear, kind: str, bias: torch.Tensor | None) -> Matmul:
         """A GPU has no use for the reference, since the exact kernel is faster. A CPU runs it to show the cost."""
         in_fp8 = None
         if self._selector.target.device.type == "cpu":
             in_fp8 = self._selector.choose(FP8_OVER_4_BITS, narrow, kind)
         elif narrow.exact.is_chained:  # otherwise there are no packed weights to share
             in_fp8 = self._selector.fast(FP8_OVER_4_BITS, narrow, kind)
-        return ExactOrFp8.of(narrow.exact, cast(Matmul, in_fp8)) if in_fp8 else narrow.exact
+        complete = partial(by_rows, self._selector, inputs=narrow.linear.weight.shape[1], bias=bias)
+        exact = complete(narrow.exact, kind=kind)
+        return ExactOrFp8.of(exact, complete(cast(Matmul, in_fp8), kind=None)) if in_fp8 else exact
 
     def lora(self, shape: LoraShape) -> Run:
         operation = replace(LORA, precision=self._selector.target.dtype)  # even where its result is in float32
@@ -146,6 +158,13 @@ class Matmuls:
             return None
         kinds = [(_kind(each.like.weight, each.like.activation), each.matrix.by_output) for each in stacks]
         return self._selector.fast(FP8_EXPERT_MLP, Fp8Mlp(up, down, mixture), f"both of {kinds}, for {mixture}")
+
+    def few_token_experts(self, stacks: Stacks, up: Linear[Weight], down: Weight) -> FewTokenExperts | None:
+        """`up` and `down` are like each expert's."""
+        if _limit(up.weight) or _limit(down):
+            return None
+        kind = f"{_kind(up.weight, up.activation)} and {_kind(down, None)}"
+        return few_token_experts(self._selector, stacks, kind)
 
     def cannot_stack_experts(self, reason: str) -> None:
         self._selector.fell_back("No kernel takes all the experts of a layer", f"{EXPERT_MATMUL.name}: {reason}")

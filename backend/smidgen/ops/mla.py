@@ -8,7 +8,7 @@ import torch
 from smidgen.contracts.cache import PAGE_SIZE
 from smidgen.contracts.step import NO_ADAPTER
 from smidgen.ops.attention import ATTENTION, AttentionShape, Runs, paged_case
-from smidgen.ops.selection import Cases, Operation, kernel_module, triton_function
+from smidgen.ops.selection import Cases, Operation, gluon_function, kernel_module, triton_function
 from smidgen.ops.selector import Selector
 from smidgen.ops.target import Target
 from smidgen_kernels.attention.reference import Scoring
@@ -171,6 +171,7 @@ def _absorbed_cases(target: Target, shape: LatentShape) -> Cases:
     for runs, is_adapted in batches + [(with_prefills, True)] * target.has_adapters:
         cache, batch = _spoilt_case(target, shape, runs)
         tokens = len(batch.positions)
+        batch = replace(batch, distinct_rows=tokens == 1)
         queries = target.random(tokens, shape.heads, shape.query_size)
         adapters = _adapters(target, shape, tokens) if is_adapted else None
         scratch = queries.new_full((tokens * shape.absorbed_values,), torch.nan)
@@ -203,6 +204,7 @@ def _operation(reference: Any, cases: Any, **options: Any) -> Operation[LatentSh
 
 STORE_LATENTS = _operation(store_latents, _store_cases, writes_argument=3)
 ATTEND_ABSORBED = _operation(attend_absorbed, _absorbed_cases, reference_fits_graphs=False)
+ATTEND_ABSORBED = replace(ATTEND_ABSORBED, kernels=(gluon_function("mla", "attend_absorbed"), *ATTEND_ABSORBED.kernels))
 EXPAND = _operation(expand, _expand_cases, writes_argument=4)
 ATTEND_EXPANDED: Operation[Any] = replace(ATTENTION, cases=_expanded_attention_cases, reference_fits_graphs=True)
 OPERATIONS = (STORE_LATENTS, ATTEND_ABSORBED, EXPAND, ATTEND_EXPANDED)

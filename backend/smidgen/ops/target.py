@@ -23,6 +23,7 @@ class Target:
     fp8_cache: bool = False
     fp8_activations: bool = False  # over 4-bit weights
     int8_head: bool = False
+    screens_head: bool = False  # it may keep an 8-bit copy of the head, to find the tokens that can be drawn
     max_expert_adapter_rank: int = 0  # 0: no adapter changes a routed expert
 
     @property

@@ -28,6 +28,7 @@ from smidgen.model.sites import (
 from smidgen.ops import Activation, Ops
 from smidgen.ops.estimate import MatrixEstimate, estimate_matrix
 from smidgen.ops.experts import COMBINE, DISPATCH, ROUTE, ExpertWeight
+from smidgen.ops.head import Head, screened_head
 from smidgen.ops.linear import Matmul
 from smidgen.ops.lora import LORA, LoraShape
 from smidgen.plan.metadata import ModelMetadata
@@ -85,8 +86,11 @@ class RankWeights:
             ops.selector.choose(operation, None)
         if self.target.has_adapters:
             ops.selector.choose(LORA, LoraShape((), 0))
-        for site, count in model.sites(shard):
-            self.nbytes += count * self._site_bytes(site, count)
+        sizes = [(site, count * self._site_bytes(site, count)) for site, count in model.sites(shard)]
+        self.nbytes += sum(nbytes for _, nbytes in sizes)
+        for site, nbytes in sizes:
+            if isinstance(site, VocabularySite):
+                self.nbytes += self._screen_bytes(site, layer_bytes=self.nbytes - nbytes)
         if pooling := self.spec.pooling:
             self.nbytes += pooling.weight_count(self.spec.hidden_size) * torch.float32.itemsize
 
@@ -170,6 +174,13 @@ class RankWeights:
         if head is embedding:
             return sized.nbytes
         return sized.nbytes + torch.empty(site.own_shape, dtype=embedding.dtype, device=NO_MEMORY).nbytes
+
+    def _screen_bytes(self, site: VocabularySite, layer_bytes: int) -> int:
+        if not site.is_head_used or self._model.head.coding != "dense" or self.target.int8_head:
+            return 0
+        head = Head(torch.empty(site.own_shape, device=NO_MEMORY), self.spec.logit_cap)
+        screen = screened_head(self._ops.selector, head, ranks=self.shard.size, layer_bytes=layer_bytes)
+        return screen.nbytes if screen else 0
 
     def _experts_bytes(self, site: ExpertsSite, layers: int) -> int:
         selector = self._ops.selector

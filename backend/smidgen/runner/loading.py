@@ -18,6 +18,7 @@ from smidgen.model.loading import DecoderLoader
 from smidgen.model.spec import ModelSpec
 from smidgen.ops import Ops, Selector, Target
 from smidgen.ops.compile_ahead import compile_ahead
+from smidgen.ops.head import LEAST_FRACTION
 from smidgen.ops.selector import Rules
 from smidgen.ops.self_test_cache import SelfTestCache, cache_path
 from smidgen.ranks.group import Group
@@ -43,12 +44,14 @@ def target_for(config: ModelConfig, device: torch.device, dtype: torch.dtype, ma
         fp8_cache=config.kv_cache_dtype == "fp8",
         fp8_activations=config.fp8_activations,
         int8_head=config.head_quantization == "int8",
+        screens_head=(config.memory_fraction or 1) >= LEAST_FRACTION,
     )
 
 
 def draft_target(served: Target, dtype: torch.dtype) -> Target:
-    """A draft model has no adapters and no lossy options."""
-    return replace(served, dtype=dtype, has_adapters=False, fp8_cache=False, fp8_activations=False, int8_head=False)
+    """A draft model has no adapters, no lossy options and no screen."""
+    exact = replace(served, fp8_cache=False, fp8_activations=False, int8_head=False)
+    return replace(exact, dtype=dtype, has_adapters=False, screens_head=False)
 
 
 def check_draft_model(spec: ModelSpec) -> ModelSpec:

@@ -1,6 +1,7 @@
 """Runs steps on one rank's device. `forward` and `sample` queue a step's work and return at once."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -182,13 +183,15 @@ class Runner:
 
     def logits(self, places: Sequence[int]) -> torch.Tensor | None:
         """After these tokens of the last step, which are in order. Only rank 0 gets them, but all ranks must ask."""
-        hidden = self.hidden.last
-        if len(places) < len(hidden):
-            hidden = hidden[upload(self.device, places)[0]]
+        hidden = self._hidden_at(places)
         slots = self._batch.adapter_slots
         if self.adapters and slots:
             return self.decoder.logits(hidden, self.adapters.for_head([slots[place] for place in places]))
         return self.decoder.logits(hidden)
+
+    def _hidden_at(self, places: Sequence[int]) -> torch.Tensor:
+        hidden = self.hidden.last
+        return hidden[upload(self.device, places)[0]] if len(places) < len(hidden) else hidden
 
     def _runs_with_drafts(self, step: Step) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Their rows and true starts. Sampling overwrites the count that those depend on."""
@@ -213,8 +216,14 @@ class Runner:
     def _draw(self, step: Step, masks: AwaitMasks | None) -> Sampled | None:
         batch = self._batch
         sampled = None
-        if (logits := self.logits(step.sampled)) is not None:
-            rows = batch.rows[step.sampled].tolist()
+        rows = batch.rows[step.sampled].tolist()
+        is_screened = self.decoder.screen and not (masks or batch.adapter_slots) and self._sampler.can_screen(rows)
+        logits = (
+            partial(self.decoder.contending_logits, self._hidden_at(step.sampled))
+            if is_screened
+            else self.logits(step.sampled)
+        )
+        if logits is not None:
             positions = (batch.positions[step.sampled] + 1).tolist()
             shift_rows = None if batch.shift_rows is None else batch.shift_rows[step.sampled]
             verification = Verification(self.model.tokens, shift_rows) if step.drafts else None

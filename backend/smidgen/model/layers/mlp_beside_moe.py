@@ -48,7 +48,7 @@ class MlpBesideMoe:
         self._add_norm = loader.ops.add_norm
         self._group = loader.group
         self._mlp = spec.mlp.build(place, loader)
-        self._moe = spec.moe.build(place, loader)
+        self._moe = spec.moe.build(place, loader, norms=3 if self._mlp.input_order is None else 2)
         self._before_router = Norm(loader.parameter(_router_scale(place)) * place.hidden_size**-0.5, place.norm.eps)
         norms = [loader.norm(place.norm_site(name)) for name in _NORMS]
         self._before_mlp, self._before_moe, self._after_mlp, self._after_moe, self._after_both = norms
@@ -59,9 +59,14 @@ class MlpBesideMoe:
         self.step_bytes = always_read + self._moe.step_bytes
 
     def __call__(self, stream: Residual, lora: LoraBatch | None, layer_embedding: torch.Tensor | None) -> None:
-        dense = self._mlp(stream.normed(self._before_mlp, self._mlp.input_order), lora)
-        routed = self._moe(stream.normed(self._before_moe, None), lora, stream.normed(self._before_router, None))
-        dense = self._normed(self._group.all_reduce(dense), self._after_mlp)
+        norms = (self._before_moe, self._before_router)
+        if self._mlp.input_order is None:
+            (for_mlp, for_moe, _), chosen = self._moe.route(stream, (self._before_mlp, *norms), lora)
+        else:
+            for_mlp = stream.normed(self._before_mlp, self._mlp.input_order)
+            (for_moe, _), chosen = self._moe.route(stream, norms, lora)
+        dense = self._normed(self._group.all_reduce(self._mlp(for_mlp, lora)), self._after_mlp)
+        routed = self._moe(for_moe, lora, chosen)
         _, both = self._add_norm(self._group.all_reduce(routed), dense, self._after_moe.weight, self._after_moe, None)
         stream.add_whole(both, self._after_both)
 

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import torch
 
 from smidgen.checkpoint import Axis
-from smidgen.model.experts import Experts
+from smidgen.model.experts import Experts, Routed
 from smidgen.model.layers.mlp import MlpSpec
 from smidgen.model.layers.router import RouterSpec, SigmoidRouter, SoftmaxRouter
 from smidgen.model.lora import LoraBatch
 from smidgen.model.projection import Mlp, Projection
+from smidgen.model.residual import Residual
 from smidgen.model.sharding import RankLimit, Shard
 from smidgen.model.site_loader import SiteLoader
 from smidgen.model.sites import (
@@ -23,7 +24,10 @@ from smidgen.model.sites import (
     SharedExpertSite,
     TensorSite,
 )
+from smidgen.ops import Norm
 from smidgen.ops.experts import Mixture
+from smidgen.ops.few_tokens import Choice, Router, RouterShape, norm_and_choice
+from smidgen.ops.selection import Run
 
 # An expert's modules, ending in down. Writers take transformers' names, or keep Mixtral's own.
 _GATED_MODULES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
@@ -84,17 +88,20 @@ class MoeSpec:
         ordered = (sites.router, sites.experts.router_bias, sites.experts.expert_scales, *sites[1:])
         return tuple(site for site in ordered if site)
 
-    def build(self, place: Placement, loader: SiteLoader) -> "Moe | SharedMoe":
+    def build(self, place: Placement, loader: SiteLoader, norms: int = 1) -> "Moe | SharedMoe":
+        """`norms` is how many its `route` will be given."""
         sites = self._sites(place)
-        if sites.experts.shared and loader.folded_expert(sites.experts):
-            return Moe(loader.projection(sites.experts.shared.router), loader.experts(sites.experts))
-        router = loader.projection(sites.router)
+        folded = sites.experts.shared if loader.folded_expert(sites.experts) else None
+        router = loader.projection(folded.router if folded else sites.router)
         experts = loader.experts(sites.experts)
+        choose = None
+        if experts.few_tokens and router.dense is not None:
+            choose = norm_and_choice(loader.ops.selector, RouterShape(experts.mixture, loader.ops.norm_shape, norms))
         latent = None
         if sites.into_latent and sites.out_of_latent:
             latent = (loader.projection(sites.into_latent), loader.projection(sites.out_of_latent))
-        routed = Moe(router, experts, latent)
-        if sites.shared is None:
+        routed = Moe(router, experts, latent, choose)
+        if folded or sites.shared is None:
             return routed
         shared = loader.mlp(sites.shared)
         return SharedMoe(routed, shared, loader.projection(sites.shared_gate) if sites.shared_gate else None)
@@ -176,8 +183,13 @@ class Moe:
     input_order = None  # each expert has its own
 
     def __init__(
-        self, router: Projection, experts: Experts, latent: tuple[Projection, Projection] | None = None
+        self,
+        router: Projection,
+        experts: Experts,
+        latent: tuple[Projection, Projection] | None = None,
+        norm_and_choose: Run | None = None,
     ) -> None:
+        self._norm_and_choose = norm_and_choose
         self._router = router
         self._experts = experts
         self._latent = latent
@@ -186,15 +198,30 @@ class Moe:
         self.nbytes = always_read + experts.nbytes
         self.step_bytes = always_read + experts.step_bytes
 
-    def __call__(
-        self, x: torch.Tensor, lora: LoraBatch | None = None, router_input: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """The router reads x, unless it has an input of its own."""
-        logits = self._router(x if router_input is None else router_input, lora)
+    def route(
+        self, stream: Residual, norms: tuple[Norm, ...], lora: LoraBatch | None
+    ) -> tuple[list[torch.Tensor], Routed]:
+        """The stream through each norm, and what the router makes of the last."""
+        few = self._experts.few_tokens
+        if self._norm_and_choose and few and stream.tokens <= few.most_tokens and not (lora or stream.is_scaled):
+            assert self._router.dense is not None
+            router = Router(self._router.dense, self._experts.rule)
+            experts, shares, *normed = stream.read_by(self._norm_and_choose, norms, router)
+            return normed, Choice(experts, shares)
+        normed = [stream.normed(norm, None) for norm in norms]
+        return normed, self._router(normed[-1], lora)
+
+    def from_stream(self, stream: Residual, norm: Norm, lora: LoraBatch | None) -> torch.Tensor:
+        [x], routed = self.route(stream, (norm,), lora)
+        return self(x, lora, routed)
+
+    def __call__(self, x: torch.Tensor, lora: LoraBatch | None = None, routed: Routed | None = None) -> torch.Tensor:
+        """Unless it is `routed` already, the router reads x."""
+        routed = self._router(x, lora) if routed is None else routed
         if self._latent is None:
-            return self._experts(x, logits, lora)
+            return self._experts(x, routed, lora)
         into, out_of = self._latent
-        return out_of(self._experts(into(x, lora), logits, lora), lora)
+        return out_of(self._experts(into(x, lora), routed, lora), lora)
 
 
 class SharedMoe:
@@ -204,6 +231,7 @@ class SharedMoe:
 
     def __init__(self, routed: Moe, shared: Mlp, gate: Projection | None) -> None:
         self._routed = routed
+        self.route = routed.route
         self._shared = shared
         self._gate = gate
         self.projections = (*routed.projections, *shared.projections, *([gate] if gate else []))
@@ -211,10 +239,12 @@ class SharedMoe:
         self.nbytes = always_read + routed.nbytes
         self.step_bytes = always_read + routed.step_bytes
 
-    def __call__(
-        self, x: torch.Tensor, lora: LoraBatch | None = None, router_input: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    def from_stream(self, stream: Residual, norm: Norm, lora: LoraBatch | None) -> torch.Tensor:
+        [x], routed = self.route(stream, (norm,), lora)
+        return self(x, lora, routed)
+
+    def __call__(self, x: torch.Tensor, lora: LoraBatch | None = None, routed: Routed | None = None) -> torch.Tensor:
         if self._gate is None:
-            return self._routed(x, lora, router_input).add_(self._shared(x, lora))
+            return self._routed(x, lora, routed).add_(self._shared(x, lora))
         share = self._gate(x, lora).sigmoid()
-        return self._routed(x, lora, router_input).addcmul_(share, self._shared(x, lora))
+        return self._routed(x, lora, routed).addcmul_(share, self._shared(x, lora))

@@ -1,7 +1,7 @@
 """Each row's sampling settings, and the step from logits to tokens."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from smidgen.contracts.sampling import SamplingParams
 from smidgen.contracts.step import Admission
 from smidgen.ops import Ops, SamplingTensors
+from smidgen.ops.head import most_rows_for
 from smidgen.runner.sampling.filters import AwaitMasks, GrammarMasks, keep_typical
 from smidgen.runner.sampling.penalties import Penalties
 from smidgen.runner.sampling.results import Logprobs, Sampled
@@ -41,6 +42,12 @@ def sampling_tensors(columns: Sequence[torch.Tensor]) -> SamplingTensors:
     return SamplingTensors(temperature, columns[3], top_p, min_p, *columns[4:6])
 
 
+def _needs_every_logit(sampling: SamplingParams) -> bool:
+    penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
+    changes_logits = penalties != (1, 0, 0) or sampling.logit_bias or sampling.min_tokens
+    return bool(changes_logits) or sampling.logprobs is not None
+
+
 class Sampler:
     def __init__(self, ops: Ops, rows: int, vocab_size: int) -> None:
         self._ops = ops
@@ -53,6 +60,7 @@ class Sampler:
         self._typical: dict[int, SamplingParams] = {}  # by row
         self._masks = GrammarMasks(self._device)
         self._logprobs = np.full(rows, NO_LOGPROBS)
+        self._most_screened = np.zeros(rows, np.int32)  # the most rows in a screened step with this one
         # Of each row, and the padding row: its last token, and how many drafts its last verification accepted.
         self.outcomes = torch.zeros(2, rows + 1, dtype=torch.int32, device=self._device)
         self.last_tokens, self._accepted = self.outcomes
@@ -71,6 +79,13 @@ class Sampler:
         self._keys[:, row] = np.frombuffer(hashlib.blake2b(hex(admission.seed).encode(), digest_size=8).digest(), "<u4")
         self._logprobs[row] = NO_LOGPROBS if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
         self._penalties.admit(admission)
+        temperature, top_p, min_p = self._filters[:, row].tolist()
+        most = most_rows_for(temperature, int(self._top_k[row]), top_p, min_p)
+        self._most_screened[row] = 0 if row in self._typical or _needs_every_logit(sampling) else most
+
+    def can_screen(self, rows: list[int]) -> bool:
+        """Whether the logits of the tokens that contend are enough for these rows, if they have no grammar."""
+        return bool(len(rows) <= self._most_screened[rows].min())
 
     def columns(self, rows: np.ndarray, positions: Ints) -> list[np.ndarray]:
         keys = (self._keys[:, rows] + KEY_STRIDES * np.array(positions, np.uint32)).astype(np.int32)
@@ -81,7 +96,7 @@ class Sampler:
 
     def sample(
         self,
-        logits: torch.Tensor,
+        logits: torch.Tensor | Callable[[SamplingTensors], torch.Tensor],
         rows: list[int],
         positions: list[int],
         masks: AwaitMasks | None = None,
@@ -97,6 +112,8 @@ class Sampler:
         tensors, (device_rows, scored, *shift_rows) = self._upload(at, positions, at, wanted, *shifted)
         if shift_rows:
             advance(tensors, self._accepted.index_select(0, *shift_rows))
+        if callable(logits):  # the screen, which needs the noise
+            logits = logits(tensors)
         logprobs = logits[scored].log_softmax(1) if len(wanted) else None
 
         self._penalties.apply(logits, rows, positions, verification.inputs if verification else None)

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 
 from smidgen.errors import ConfigError, EngineError
 from smidgen.ops import NormShape, Ops, Selector, Target
+from smidgen.ops.few_rows import ByRows
 from smidgen.ops.fp8 import Fp8Kernels
 from smidgen.ops.fp8_over_4_bits import ExactOrFp8
 from smidgen.tools.bench.graph_timing import COPIES, gpu_for, microseconds_in_turns, record
@@ -70,7 +71,7 @@ _rounded_once = cache(FloatWeight.to_fp8)  # for all layers, since only the firs
 def _matmul_alone(ops: Ops, weight: Quantized, rounded: dict[torch.Tensor, Any]) -> Layer:
     """Ours on inputs that were rounded outside the timing, as torch's are."""
     matmul = ops.matmuls.linear(weight.sorted_by_group()[0])
-    kernels = matmul.kernel
+    kernels = matmul.kernel.many_rows if isinstance(matmul.kernel, ByRows) else matmul.kernel
     if not isinstance(kernels, Fp8Kernels):
         raise ConfigError("--kernels --format fp8 needs a GPU with FP8 arithmetic")
 
