@@ -21,6 +21,7 @@ from support.layer_variants import SHAPE, interpretable_layer_variants
 from support.mamba_variants import interpretable_mamba_variants
 from support.matmul_variants import PACKINGS, ExpertVariant, PackedVariant, ThinVariant, lora_variants, routing_variants
 from support.mla_variants import interpretable_mla_variants
+from support.small_batch_variants import interpretable_small_batch_variants
 from support.variants import CARDS, all_variants, target_for
 
 
@@ -57,6 +58,7 @@ def interpretable():
     yield "h100", ExpertVariant(expert_tiles_for(CARDS["h100"])[0], "nf4-g64")
     yield "h100", ExpertVariant(expert_tiles_for(CARDS["h100"])[3], "dense")
     yield from (("h100", variant) for variant in expert_variants())
+    yield from (("h100", variant) for variant in interpretable_small_batch_variants())
     yield "h100", ThinVariant(21, 203)
     yield from (("h100", variant) for variant in interpretable_mamba_variants())
     yield from (("h100", variant) for variant in interpretable_mla_variants())

@@ -10,6 +10,7 @@ from support.layer_variants import layer_variants
 from support.mamba_variants import mamba_variants
 from support.matmul_variants import matmul_variants
 from support.mla_variants import mla_variants
+from support.small_batch_variants import small_batch_variants
 from support.trade_variants import trade_variants
 
 CARDS = {
@@ -31,6 +32,7 @@ def variants(card, dtype):
         *layer_variants(gpu),
         *mamba_variants(),
         *mla_variants(),
+        *small_batch_variants(gpu),
     ]
 
 
