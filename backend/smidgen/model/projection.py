@@ -111,7 +111,7 @@ class Projection:
         is_plain = (
             len(parts) == 1 and self._bias is None and not activation and isinstance(parts[0].weight, DenseWeight)
         )
-        if len(parts) == 1 and not in_float32:  # then the matmul adds the bias
+        if len(parts) == 1 and not (in_float32 or ops.target.has_adapters):  # DoRA would scale the bias too
             linear = partial(linear, bias=self._bias)
             self._bias = None
         bind = ops.matmuls.in_float32 if in_float32 else linear
