@@ -15,10 +15,12 @@ from smidgen.ops import (
     activation,
     attention,
     experts,
+    few_rows,
     fp8,
     fp8_experts,
     fp8_over_4_bits,
     gated_delta,
+    head,
     linear,
     lora,
     mamba,
@@ -42,10 +44,12 @@ def test_every_kernel_has_a_name_that_the_config_knows():
         activation,
         attention,
         experts,
+        few_rows,
         fp8,
         fp8_experts,
         fp8_over_4_bits,
         gated_delta,
+        head,
         linear,
         lora,
         mamba,
@@ -59,6 +63,7 @@ def test_every_kernel_has_a_name_that_the_config_knows():
     operations.remove(attention.ROPE_AND_ATTEND)  # it goes by the name of attention's Gluon kernel
     operations.remove(gated_delta.ABSORB)  # and this by that of the recurrence
     operations.remove(mamba.ABSORB)
+    operations.append(mla.ATTEND_ABSORBED)  # of those by its name, only this has a Gluon kernel
     operations.remove(fp8_experts.FP8_EXPERT_MLP)
     assert {each.name: tuple(kernel.name for kernel in each.kernels) for each in operations} == kernel_names.OPERATIONS
 
