@@ -142,6 +142,7 @@ callers = st.builds(
 def test_every_request_gets_its_own_answer():
     seen = set()
 
+    @mock.patch("smidgen.scheduler.sharing.LEAST_PAGES", 1)
     @seeded(100)
     @given(
         traffic=st.lists(callers, min_size=8, max_size=16),

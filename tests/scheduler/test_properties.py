@@ -183,7 +183,8 @@ class Device:
         for pair in itertools.combinations(decoding, 2) if self.layout.groups[0].spec == FullKV() else ():
             pages = (min(map(self.admitted_with.get, pair)) - 1) // PAGE_SIZE
             parting = next((at for at in range(pages) if len({self.table[0, row, at] for row in pair}) > 1), pages)
-            assert max((end for rows, end in step.shared if set(pair) <= set(rows)), default=0) == parting * PAGE_SIZE
+            found = max((end for rows, end in step.shared if set(pair) <= set(rows)), default=0)
+            assert found == (parting * PAGE_SIZE if parting >= sharing.LEAST_PAGES else 0)
 
     def check_run_is_whole(self, row, contexts):
         """The keys between the windows of a run's first and last tokens."""
