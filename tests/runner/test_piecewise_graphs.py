@@ -1,4 +1,4 @@
-"""Short steps that hold a prompt are replayed in pieces, with attention between them."""
+"""Short steps that hold a prompt are replayed: whole if attention follows a plan, or else in pieces around it."""
 
 from unittest import mock
 
@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from smidgen.model.decoder import Decoder
-from smidgen.runner.graphs.piecewise import PiecewiseGraphs, piecewise_graph_sizes
+from smidgen.runner.attention_plans import AttentionPlanner
+from smidgen.runner.graphs.piecewise import piecewise_graph_sizes
+from smidgen.runner.graphs.planned import PlannedGraphs
 from smidgen.runner.limits import gpu_bytes_of, piecewise_tokens_for
 from support.core import Core, assert_float16_logits, prompt_of
 from support.dense_adapters import DenseAdapters
@@ -33,6 +35,13 @@ def test_the_sizes_follow_the_card_the_model_and_the_step(gpu_bytes, hidden, ran
     assert piecewise_graph_sizes(most)[-3:] == last_sizes
 
 
+@pytest.fixture(params=["whole", "in pieces"])
+def either_kind_of_graph(request, monkeypatch):
+    if request.param == "in pieces":
+        of = AttentionPlanner.of
+        monkeypatch.setattr(AttentionPlanner, "of", lambda decoder: of(decoder)._replace(plans_every_mixer=False))
+
+
 def launched_steps(core, requests):
     """The answers, and how many tokens each step had that no graph ran."""
     with mock.patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as launched:
@@ -40,7 +49,7 @@ def launched_steps(core, requests):
 
 
 @pytest.mark.gpu
-def test_every_size_equals_transformers_after_any_other(tmp_path):
+def test_every_size_equals_transformers_after_any_other(tmp_path, either_kind_of_graph):
     model = write_llama(tmp_path, max_position_embeddings=2048)
     core = Core(tmp_path, "cuda", **SETTINGS)
     most = piecewise_tokens_for(core.loop.runner.decoder.spec, gpu_bytes_of(torch.device("cuda")), 1, 2048)
@@ -52,7 +61,7 @@ def test_every_size_equals_transformers_after_any_other(tmp_path):
 
 
 @pytest.mark.gpu
-def test_prompts_join_running_requests_with_other_adapters(tmp_path):
+def test_prompts_join_running_requests_with_other_adapters(tmp_path, either_kind_of_graph):
     write_llama(tmp_path / "model", max_position_embeddings=2048)
     core, dense = (
         Core(tmp_path / "model", "cuda", max_batch_size=3, adapter_api=True, **SETTINGS),
@@ -85,6 +94,6 @@ def test_prompts_join_running_requests_with_other_adapters(tmp_path):
 def test_a_step_with_no_padding_gives_the_same_bits_as_its_launches(name, trades):
     core, requests = Core(COMMITTED / name, "cuda", **SETTINGS, **trades), [(prompt_of(192), {"max_tokens": 1})]
     [replayed], none = launched_steps(core, requests)
-    with mock.patch.object(PiecewiseGraphs, "fits", return_value=False):
+    with mock.patch.object(PlannedGraphs, "size_for", return_value=None):
         [launched], one = launched_steps(core, requests)
     assert (none, one) == ([], [192]) and torch.equal(replayed.logits[0], launched.logits[0])
