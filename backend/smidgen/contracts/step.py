@@ -1,5 +1,6 @@
 """What the scheduler tells the runner, and hears back. Steps hold changes only, in flat lists."""
 
+import sys
 from bisect import bisect_left
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -131,6 +132,7 @@ class StepCosts:
     draft_context: int = 0  # the positions that it can compute, if there is one
     has_head: bool = False  # the drafter stores its keys after every step, so it never has to catch up
     draft_block: int = 0  # if its one pass makes all drafts: the positions that it writes, from the last token's
+    most_keys_for_drafts: int = sys.maxsize  # rather than read more, a step reads each context once for a whole run
 
     @property
     def most_tokens(self) -> int:
