@@ -1,5 +1,6 @@
 """Times steps at start-up, so that the scheduler knows what a draft and a chunk of a prompt cost on this device."""
 
+import sys
 import time
 from collections.abc import Callable
 
@@ -69,6 +70,7 @@ def time_steps(runner: Runner, most_drafts: int, max_context: int, report: Calla
         draft_context,
         has_head=bool(runner.draft_head),
         draft_block=block,
+        most_keys_for_drafts=planner.least_saved if (planner := runner.model.planner) else sys.maxsize,
     )
 
 

@@ -135,15 +135,17 @@ class SpeculationPolicy:
         best_rate = _LEAST_GAIN * expected / costs.seconds(len(batch), context)
         by_drafter = Counter[Sequence]()
         longest = 0
+        for_drafts = 0  # keys
         for taken, (chance, sequence) in enumerate(ranked, 1):
             if chance < _LEAST_CHANCE:
                 break
             expected += chance
-            context += sequence.computed
+            for_drafts = min(for_drafts + sequence.computed, costs.most_keys_for_drafts)
             if proposals[sequence].by_drafter:
                 by_drafter[sequence] += 1
                 longest = max(longest, by_drafter[sequence])
-            seconds = costs.seconds(len(batch) + taken, context) + self._drafting_seconds(len(by_drafter), longest)
+            seconds = costs.seconds(len(batch) + taken, context + for_drafts)
+            seconds += self._drafting_seconds(len(by_drafter), longest)
             if expected / seconds > best_rate:
                 best = taken
                 best_rate = expected / seconds
