@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from smidgen_kernels.attention.plan import Plan
+from smidgen_kernels.attention_plan import Plan
 
 LARGEST_FP8 = 448.0
 LONG_PREFILL = 256  # tokens. From about here, expanding a context of latents takes less than it saves

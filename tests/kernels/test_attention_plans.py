@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from smidgen.ops import PlanShape, Span, make_plan, room_for, spans_of
-from smidgen_kernels.attention import plan as lists
+from smidgen_kernels import attention_plan as lists
 from smidgen_kernels.attention import planner
-from smidgen_kernels.attention.plan import NO_SLOT
+from smidgen_kernels.attention_plan import NO_SLOT
 
 LLAMA = PlanShape(kv_heads=8, head_size=128, tile_tokens=32, lanes=16, pieces=66, decode_cost=0.8)
 

@@ -21,9 +21,9 @@ from smidgen.ops.selection import (
 )
 from smidgen.ops.selector import Selector
 from smidgen.ops.target import Target
-from smidgen_kernels.attention.plan import Plan, PlanShape
 from smidgen_kernels.attention.planner import Span, make_plan
 from smidgen_kernels.attention.reference import Scoring, attention, rope_and_attend
+from smidgen_kernels.attention_plan import Plan, PlanShape
 from smidgen_kernels.norm.reference import Norm
 from smidgen_kernels.output_gate.reference import gate_output
 from smidgen_kernels.paging import PagedBatch, as_stored

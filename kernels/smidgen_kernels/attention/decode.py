@@ -6,7 +6,6 @@ import triton.language as tl
 
 from smidgen_kernels.attention import tiles
 from smidgen_kernels.attention.placing import NO_SLOT, keep_the_chain, own_piece, piece_arguments
-from smidgen_kernels.attention.plan import PIECE_COLUMNS, Parts, Plan
 from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.attention.softmax import (
     attend,
@@ -16,6 +15,7 @@ from smidgen_kernels.attention.softmax import (
     with_cache_scales,
     with_sinks,
 )
+from smidgen_kernels.attention_plan import PIECE_COLUMNS, Parts, Plan
 from smidgen_kernels.gpu import Gpu, arrival_counters, arrives_last, await_inputs, ceil_div
 from smidgen_kernels.paging import PagedBatch
 

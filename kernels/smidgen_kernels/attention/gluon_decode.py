@@ -17,9 +17,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from smidgen_kernels.attention import tiles
 from smidgen_kernels.attention.gluon_pages import PAGE_SIZE, attend_pages, axes, by_rows, copy_block, look_up
 from smidgen_kernels.attention.placing import NO_SLOT, keep_the_chain, own_piece, piece_arguments
-from smidgen_kernels.attention.plan import PIECE_COLUMNS, Parts, Plan
 from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.attention.softmax import TO_BASE_2, scoring_arguments, with_cache_scales
+from smidgen_kernels.attention_plan import PIECE_COLUMNS, Parts, Plan
 from smidgen_kernels.gpu import Gpu, arrival_counters, arrives_last
 from smidgen_kernels.paging import PagedBatch
 from smidgen_kernels.rope.gluon_heads import load_turns, partners_of, turned
@@ -125,7 +125,7 @@ def _attend_decodes_by_pages(
         position = gl.minimum(gl.load(POSITIONS + token), bound - 1)
     else:
         oldest = 0
-        planned_slot: gl.constexpr = NO_SLOT
+        planned_slot: gl.constexpr = NO_SLOT  # type: ignore[no-redef]
         position = gl.load(POSITIONS + token)
     is_first = (oldest == 0) & (index == 0)
     table = PAGE_TABLE + gl.load(ROWS + token) * table_width

@@ -5,8 +5,8 @@ import torch
 from smidgen_kernels.attention import decode, gluon_decode, gluon_prefill, prefill, tiles
 from smidgen_kernels.attention.gluon_decode import Rope
 from smidgen_kernels.attention.launching import Kernels, launch
-from smidgen_kernels.attention.plan import Parts
 from smidgen_kernels.attention.reference import Scoring
+from smidgen_kernels.attention_plan import Parts
 from smidgen_kernels.gpu import Gpu
 from smidgen_kernels.norm.reference import Norm
 from smidgen_kernels.paging import PagedBatch

@@ -27,10 +27,10 @@ from smidgen_kernels.attention.placing import (
     tile_at,
     tile_count,
 )
-from smidgen_kernels.attention.plan import Parts, Plan
 from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.attention.softmax import TO_BASE_2, scoring_arguments, weigh
 from smidgen_kernels.attention.tiles import GLUON_PAIRS
+from smidgen_kernels.attention_plan import Parts, Plan
 from smidgen_kernels.gpu import Gpu
 from smidgen_kernels.packed_matmul.ring import descriptor, reinterpret, ring_barriers, sync_warpgroup, tma_load
 from smidgen_kernels.paging import PagedBatch

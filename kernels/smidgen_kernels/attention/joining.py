@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from smidgen_kernels.attention import tiles
 from smidgen_kernels.attention.placing import keep_the_chain
-from smidgen_kernels.attention.plan import JOIN_COLUMNS, Parts, Plan
+from smidgen_kernels.attention_plan import JOIN_COLUMNS, Parts, Plan
 from smidgen_kernels.gpu import Gpu, ceil_div
 
 _VALUES_AT_ONCE = 512  # of a token's heads

@@ -7,8 +7,8 @@ import torch
 
 from smidgen_kernels.attention import tiles
 from smidgen_kernels.attention.joining import join_parts
-from smidgen_kernels.attention.plan import Parts
 from smidgen_kernels.attention.reference import Scoring
+from smidgen_kernels.attention_plan import Parts
 from smidgen_kernels.gpu import Gpu
 from smidgen_kernels.paging import PagedBatch
 from smidgen_kernels.spare_rows import new_rows

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from smidgen_kernels.attention import plan as lists
-from smidgen_kernels.attention.plan import Plan
+from smidgen_kernels import attention_plan as lists
+from smidgen_kernels.attention_plan import Plan
 from smidgen_kernels.paging import PagedBatch
 
 TO_THE_TOKEN = tl.constexpr(lists.TO_THE_TOKEN)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smidgen_kernels.attention.plan import (
+from smidgen_kernels.attention_plan import (
     JOIN_COLUMNS,
     MEMBER_COLUMNS,
     NO_SLOT,
@@ -122,7 +122,7 @@ def make_plan(
     firsts = first_members[of_tile]
     parts = np.where(first_slots[firsts] == NO_SLOT, NO_SLOT, parts)
     pieces = _pieces_of(own_starts, piece_length, piece_counts, first_slots[len(members) :])
-    unused_lanes = [[]] * (shape.lanes - len(lanes) if graph_size else 0)
+    unused_lanes: list[list[_Share]] = [[]] * (shape.lanes - len(lanes) if graph_size else 0)
     lists = (
         np.array((len(pieces), len(joins))),
         np.array(list(accumulate(map(len, lanes + unused_lanes), initial=0))),

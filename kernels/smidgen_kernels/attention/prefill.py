@@ -16,9 +16,9 @@ from smidgen_kernels.attention.placing import (
     tile_at,
     tile_count,
 )
-from smidgen_kernels.attention.plan import Parts, Plan
 from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.attention.softmax import attend, nothing_seen, scoring_arguments, with_cache_scales, with_sinks
+from smidgen_kernels.attention_plan import Parts, Plan
 from smidgen_kernels.gpu import Gpu
 from smidgen_kernels.paging import PagedBatch
 

@@ -3,7 +3,7 @@
 import functools
 from typing import NamedTuple
 
-from smidgen_kernels.attention.plan import PlanShape
+from smidgen_kernels.attention_plan import PlanShape
 from smidgen_kernels.gpu import Gpu, power_of_two
 
 MAX_SPLIT = 32
