@@ -5,9 +5,9 @@ from smidgen.ops.norm import NormShape
 from smidgen.ops.selector import Selector
 from smidgen.ops.target import Target
 from smidgen_kernels.activation.reference import Activation
-from smidgen_kernels.attention.plan import Plan, PlanShape
 from smidgen_kernels.attention.planner import Span, make_plan, room_for, spans_of
 from smidgen_kernels.attention.reference import Scoring
+from smidgen_kernels.attention_plan import Plan, PlanShape
 from smidgen_kernels.norm.reference import Norm
 from smidgen_kernels.paging import PagedBatch, Prefill
 from smidgen_kernels.qk_norm.reference import QkNorm
