@@ -1,1 +1,0 @@
-from smidgen_kernels.attention_plan import Plan, PlanShape  # noqa: F401
