@@ -173,7 +173,10 @@ class Attention:
         return self._output(self._gate_output(attended, projected) if self._gate_output else attended, batch.lora)
 
     def store(self, x: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> torch.Tensor:
-        return self._kernels.rope_and_store(*self._rope_arguments(self._qkv(x, batch.lora), batch, cache))
+        return self.store_projected(self._qkv(x, batch.lora), batch, cache)
+
+    def store_projected(self, projected: torch.Tensor, batch: ForwardBatch, cache: LayerCache) -> torch.Tensor:
+        return self._kernels.rope_and_store(*self._rope_arguments(projected, batch, cache))
 
     def core(self, inputs: tuple[torch.Tensor, ...], cache: LayerCache) -> torch.Tensor:
         return self._kernels.attend(*inputs, *cache.tensors, self._cache_scales, cache.batch, self._scoring)
