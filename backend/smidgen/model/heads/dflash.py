@@ -3,6 +3,7 @@
 Their context is not their own: each layer's keys and values are projected from the served model's states.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -12,10 +13,10 @@ from smidgen.model.draft_head import Draw, Served
 from smidgen.model.forward import ForwardBatch, Hidden
 from smidgen.model.heads.markov import MarkovSpec
 from smidgen.model.heads.parts import DraftVocabulary, JoinedPlacement, SeparateHeadSpec
-from smidgen.model.layers.attention import Attention
+from smidgen.model.layers.attention import Attention, AttentionSpec
 from smidgen.model.residual import Residual
 from smidgen.model.site_loader import SiteLoader
-from smidgen.model.sites import Placement, TensorSite
+from smidgen.model.sites import Placement, ProjectionSite, TensorSite
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +30,17 @@ class DFlashSpec(SeparateHeadSpec):
         """One for each layer. They all read the one context, so no norm may order it for any of them."""
         return [JoinedPlacement.of(replace(place, prefix=prefix), parts=1) for prefix in self.layers]
 
+    def context_projection(self, place: Placement) -> ProjectionSite:
+        """A second copy of all the layers' keys and values, so that a step's context takes one matmul."""
+        mixers = zip(self.mixers.values(), self.places(place), strict=True)
+        sites = [cast(AttentionSpec, mixer).tensors(own_place).qkv for mixer, own_place in mixers]
+        return ProjectionSite(tuple(linear for site in sites for linear in site.linears[1:]), takes_adapters=False)
+
     def own_tensors(self, place: Placement) -> list[TensorSite | None]:
         layers = zip(self.layers.values(), self.places(place), strict=True)
         sites = [site for layer, own_place in layers for site in layer.tensors(own_place)]
-        return [*sites, self.norm_site("hidden_norm"), *(self.markov.tensors if self.markov else ())]
+        context = (self.norm_site("hidden_norm"), self.context_projection(place))
+        return [*sites, *context, *(self.markov.tensors if self.markov else ())]
 
     def build(self, place: Placement, loader: SiteLoader, served: Served) -> "DFlash":
         return DFlash(self, place, loader, served)
@@ -47,17 +55,24 @@ class DFlash:
         self._layers = [layer.build(own_place, loader) for layer, own_place in layers]
         self._fc = loader.projection(spec.fc)
         self._context_norm = loader.norm(spec.norm_site("hidden_norm"))
+        self._project_context = loader.projection(spec.context_projection(place))
         self._final_norm = loader.norm(spec.norm_site("norm"))
         self._vocabulary = DraftVocabulary(spec, place, loader, served)
         self._markov = spec.markov.build(loader) if spec.markov else None
         self._is_mask = torch.arange(spec.block, device=loader.ops.target.device) > 0
-        parts = (*self._layers, self._fc, self._context_norm, self._final_norm, self._vocabulary, self._markov)
+        of_context = (self._fc, self._context_norm, self._project_context)
+        parts = (*self._layers, *of_context, self._final_norm, self._vocabulary, self._markov)
         self.nbytes = sum(part.nbytes for part in parts if part is not None)
 
     def store(self, hidden: Hidden, batch: ForwardBatch) -> torch.Tensor:
         context = Residual(self._fc(torch.cat(hidden.taps, 1)), self._ops, self._group).normed(self._context_norm, None)
-        for layer, cache in zip(self._layers, batch.caches, strict=True):
-            cast(Attention, layer.mixer).store(context, batch, cache)
+        mixers = [cast(Attention, layer.mixer) for layer in self._layers]
+        by_layer = self._project_context(context).chunk(len(mixers), 1)
+        query_width = math.prod(mixers[0].core_output)
+        projected = context.new_empty(len(context), query_width + by_layer[0].shape[1])  # its queries are never used
+        for mixer, keys_and_values, cache in zip(mixers, by_layer, batch.caches, strict=True):
+            projected[:, query_width:] = keys_and_values
+            mixer.store_projected(projected, batch, cache)
         return context
 
     def draft(self, states: torch.Tensor, batch: ForwardBatch, draw: Draw) -> torch.Tensor:
