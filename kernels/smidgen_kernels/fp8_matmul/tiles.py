@@ -35,6 +35,19 @@ def tiles_for(gpu: Gpu, by_block: bool) -> tuple[Tile, ...]:
     return tuple(tile._replace(stages=4, resident=4) if tile.rows in (32, 64) else tile for tile in tiles)
 
 
+def _in_short_tiles(tiles: tuple[Tile, ...], gpu: Gpu, rows: int, outputs: int, inputs: int) -> tuple[Tile, int] | None:
+    """For sums by block, whose steps take a third of a microsecond each, however little they read."""
+    tile = tiles[0] if rows <= tiles[0].rows else tiles[1]
+    programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.outputs)
+    room = gpu.processors * tile.resident
+    is_narrow = 2 * outputs <= gpu.processors * tile.outputs
+    is_deep = inputs > 2048
+    split = max(1, min(tile.max_split, room // programs, inputs // 1024))
+    if rows <= FEW_ROWS:
+        return (tile, split if is_narrow and is_deep else 1) if programs <= room else None
+    return (tile, split) if is_narrow and programs <= gpu.processors * (1 + is_deep) else None
+
+
 @functools.lru_cache(maxsize=1 << 16)
 def choose(gpu: Gpu, rows: int, outputs: int, inputs: int, by_block: bool) -> tuple[Tile, int]:
     def programs(tile: Tile) -> int:
@@ -43,16 +56,14 @@ def choose(gpu: Gpu, rows: int, outputs: int, inputs: int, by_block: bool) -> tu
     tiles = tiles_for(gpu, by_block)
     if not gpu.is_hopper:
         return choose_among(tiles, gpu, rows=rows, outputs=outputs, inputs=inputs)
-    short = tiles[0] if rows <= tiles[0].rows else tiles[1]
-    if by_block and programs(short) <= gpu.processors * (short.resident if rows <= FEW_ROWS else 2):
-        if outputs >= short.outputs * gpu.processors or inputs <= 2048:
-            return short, 1
-        return short, min(short.max_split, gpu.processors * short.resident // programs(short), inputs // 1024)
+    if by_block and (choice := _in_short_tiles(tiles, gpu, rows, outputs, inputs)):
+        return choice
     if rows <= FEW_ROWS:
         tile = next(tile for tile in tiles if rows <= tile.rows)
         worthwhile = inputs // max(4096, 128 * tile.rows)
         return tile, max(1, min(tile.max_split, gpu.processors // programs(tile), worthwhile))
-    times = {tile: time for tile, time in zip(tiles, HOPPER_TILES.values(), strict=False) if tile.rows >= FEW_ROWS}
+    shortest = 128 if by_block else FEW_ROWS
+    times = {tile: time for tile, time in zip(tiles, HOPPER_TILES.values(), strict=False) if tile.rows >= shortest}
     return min(times, key=lambda tile: ceil_div(programs(tile), gpu.processors) * times[tile]), 1
 
 

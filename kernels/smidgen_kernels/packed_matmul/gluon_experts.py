@@ -1,7 +1,7 @@
 """The kernel for many rows of stacked 4-bit experts on Hopper, built like that for one matrix.
 
 A tile has up to 128 rows of one expert, and 256 outputs. Each warpgroup takes two strips of 64, and expands the second
-while the first is multiplied. A tile with at most 64 rows does half the arithmetic, and then waits only for memory.
+while the first is multiplied. A tile with at most 64 rows does half the arithmetic.
 """
 
 from typing import NamedTuple

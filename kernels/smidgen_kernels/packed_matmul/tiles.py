@@ -55,7 +55,7 @@ PORTABLE_TILES = (
 # Fewer for experts, whose rows are only guessed.
 HOPPER_EXPERT_TILES = tuple(HOPPER_TILES[index] for index in (0, 1, 3, 5, 7, 8))
 PORTABLE_EXPERT_TILES = tuple(PORTABLE_TILES[index] for index in (0, 2, 3))
-_FEW_ROWS_EACH = 21  # of an expert, on average
+_FEW_ROWS_EACH = 32  # of an expert, on average
 _TALL_TILE_GAIN = 1.15  # its speed over that of the tile before it, when both fill the card
 
 
