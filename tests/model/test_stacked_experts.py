@@ -50,7 +50,7 @@ def write_case(folder, name):
         )
 
 
-def feed_forward(folder, name, target, rank=0, ranks=1):
+def feed_forward(folder, name, target, rank=0, ranks=1, quantization="int8"):
     """The last layer's, as a function of x alone, which gives the rank's share."""
     *_, stacks = CASES[name]
     spec = read_spec(folder)
@@ -58,7 +58,7 @@ def feed_forward(folder, name, target, rank=0, ranks=1):
     group.rank, group.size = rank, ranks
     is_reference = target.dtype == torch.float32
     ops = Ops(Selector(target, Rules(disabled=["all"] if is_reference else [])), spec.norm_shape, spec.vocab_size)
-    checkpoint = Checkpoint(folder, "int8", torch.device(target.device))
+    checkpoint = Checkpoint(folder, quantization, torch.device(target.device))
     decoder = DecoderLoader(spec, checkpoint, ops, group, 64).decoder(lambda done: None)
     assert is_reference or (ops.fallbacks, ops.fit_cuda_graphs) == ([], True)
     half = decoder.layers[-1].feed_forward
@@ -100,6 +100,23 @@ def replayed(run, x):
 def test_in_a_cuda_graph(tmp_path, name):
     write_case(tmp_path, name)
     check(tmp_path, name, torch.device("cuda", 0), replayed)
+
+
+@pytest.mark.gpu
+def test_adapters_on_fp8_experts(tmp_path):
+    """The CPU runs them weight-only, and rounding the inputs of two matrices makes a difference of about 0.05."""
+    write_case(tmp_path, "dealt")
+    target_for = partial(Target, max_tokens=64, has_adapters=True, max_expert_adapter_rank=18)
+    reference = feed_forward(tmp_path, "dealt", target_for(CPU, torch.float32), quantization="fp8")
+    target = target_for(torch.device("cuda", 0), torch.float16)
+    run = feed_forward(tmp_path, "dealt", target, quantization="fp8")
+    for slots in (SLOTS[:1], 8 * SLOTS):  # one for each kernel
+        x = target.random(len(slots), 180)
+        tiles = torch.tensor(tiles_of(slots, at_least=4), dtype=torch.int32)
+        expected = reference(x.float().cpu(), lora=reference.keywords["lora"]._replace(tiles=tiles))
+        result = run(x, lora=run.keywords["lora"]._replace(tiles=tiles.cuda())).cpu()
+        assert (result - expected).norm() < 0.1 * expected.norm()
+        assert (reference(x.float().cpu(), lora=None) - expected).norm() > 0.3 * expected.norm()
 
 
 @pytest.mark.slow
