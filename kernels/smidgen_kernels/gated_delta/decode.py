@@ -6,6 +6,7 @@ The state and the rings were written by earlier steps, so it loads them before i
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from smidgen_kernels.gated_delta.reference import DeltaWeights
 from smidgen_kernels.gated_delta.shared import L2_EPS, log_decay, sizes_of
@@ -55,6 +56,8 @@ def _decode(
     start = tl.load(POSITIONS + first)
     count = 1
     if MODE == "absorb":
+        if CHAINED:  # it reads nothing that the layer before it writes, so all layers absorb at once
+            gdc_launch_dependents()
         slot = tl.load(SLOTS + first).to(tl.int64)
         count = tl.load(COUNTS + first)
     else:
@@ -88,7 +91,8 @@ def _decode(
     norm = tl.load(NORM + tl.arange(0, BLOCK_V), in_value, 0.0)
     decay = tl.load(DECAY + head)
     dt_bias = tl.load(DT_BIAS + head)
-    await_inputs(CHAINED)
+    if MODE != "absorb":
+        await_inputs(CHAINED)
 
     for ahead in tl.range(0, count, num_stages=1):
         place = (start + ahead) % ring_length
@@ -131,6 +135,8 @@ def _decode(
     if MODE == "runs":
         in_matrix &= count == 1
     tl.store(own_matrix, matrix, in_matrix)
+    if MODE == "absorb":
+        await_inputs(CHAINED)  # what follows the last layer's waits only for that one
 
 
 def _launch(
