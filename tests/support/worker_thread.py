@@ -66,7 +66,7 @@ def _new_worker():
 def run_workers_in_threads(monkeypatch):
     monkeypatch.setattr(placement, "_new_worker", _new_worker)
     monkeypatch.setattr(engine_link, "SimpleQueue", _Inbox)
-    # These would act on the whole process.
-    monkeypatch.setattr(engine_link, "os", SimpleNamespace(_exit=lambda code: None))
+    # These would act on the whole process. The first stays, since a failed worker's link may outlast its test.
+    engine_link.os = SimpleNamespace(_exit=lambda code: None)
     monkeypatch.setattr(roles, "gc", SimpleNamespace(freeze=lambda: None))
     monkeypatch.setattr(roles, "report_late_compiles", lambda: None)
