@@ -17,7 +17,7 @@ import pytest
 from PIL import Image
 
 from smidgen.contracts.config import ModelConfig
-from smidgen.engine.images import decoding, sources, store
+from smidgen.engine.images import decoding, resizing, sources, store
 from smidgen.engine.images.prompts import ids_to_route_by
 from smidgen.engine.router import Router, Setting
 from smidgen.errors import ConfigError, InvalidRequest, Overloaded
@@ -80,6 +80,13 @@ def test_a_file_gives_the_pixels_of_transformers_loader_and_processor(core, name
     _, rows, columns = core.tiny.processor(loaded)["image_grid_thw"][0]
     assert image.grid == (rows // 2, columns // 2)
     assert image.rgb == loaded.resize((4 * columns, 4 * rows), Image.Resampling.BICUBIC).tobytes()
+
+
+@pytest.mark.parametrize("size", [(544, 512), (531, 700), (896, 896), (64, 96), (2, 2)])
+def test_resizing_in_bands_gives_pillows_own_pixels(size):
+    image = photo(531, 517)
+    for resample in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):
+        assert resizing.resized(image, *size, resample).tobytes() == image.resize(size, resample).tobytes()
 
 
 def test_every_form_of_one_file_is_one_image(core, tmp_path):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from PIL import Image
 
 from smidgen.contracts.config import ModelConfig
-from smidgen.engine.images import decoding, sources
+from smidgen.engine.images import decoding, resizing, sources
 from smidgen.engine.images.layouts import Grid, Layout
 from smidgen.engine.images.store import ImageStore, ResizedImage
 from smidgen.errors import InvalidRequest
@@ -95,5 +95,5 @@ class ImageLoader:
         image = decoding.upright_rgb(image)
         grid = self._layout.grid(image.height, image.width)
         spec = self._layout.spec
-        image = image.resize((grid.columns * spec.token_side, grid.rows * spec.token_side), spec.resample)
+        image = resizing.resized(image, grid.columns * spec.token_side, grid.rows * spec.token_side, spec.resample)
         return self.store.add(ResizedImage(key, grid, image.tobytes()))
