@@ -31,7 +31,16 @@ SETTINGS = {"dtype": "float16", "max_step_tokens": 2048, "prefix_cache": False}
     ],
 )
 def test_the_sizes_follow_the_card_the_model_and_the_step(gpu_bytes, hidden, ranks, largest_step, last_sizes):
-    most = piecewise_tokens_for(mock.Mock(hidden_size=hidden), gpu_bytes, ranks, largest_step)
+    most = piecewise_tokens_for(mock.Mock(hidden_size=hidden, has_experts=False), gpu_bytes, ranks, largest_step)
+    assert piecewise_graph_sizes(most)[-3:] == last_sizes
+
+
+@pytest.mark.parametrize(
+    ("hidden", "last_sizes"),
+    [(1024, [3072, 3584, 4096]), (2048, [3072, 3584, 4096]), (2880, [1536, 1792, 2048]), (8192, [128, 192, 256])],
+)
+def test_a_narrow_model_with_experts_has_longer_graphs(hidden, last_sizes):
+    most = piecewise_tokens_for(mock.Mock(hidden_size=hidden, has_experts=True), 80 << 30, 1, 8192)
     assert piecewise_graph_sizes(most)[-3:] == last_sizes
 
 

@@ -8,7 +8,7 @@ from smidgen.contracts.cache import CacheLayout
 from smidgen.contracts.messages import Submit
 from smidgen.contracts.sampling import SamplingParams
 from smidgen.contracts.step import PrefillCosts, StepResult
-from smidgen.runner.timing import tile_sizes
+from smidgen.runner.graphs.piecewise import piecewise_graph_sizes
 from smidgen.scheduler import CacheManager, Scheduler
 from smidgen.scheduler.budget import DelayLimit
 
@@ -18,7 +18,7 @@ MOST = 8192
 class Device:
     def __init__(self, milliseconds=None, fixed=0.002, most=MOST, stair=1):
         """Beyond 256 tokens, a step takes as long as the next multiple of `stair`."""
-        sizes = tile_sizes(most)
+        sizes = piecewise_graph_sizes(most)
         padded = [size if size <= 256 else -(-size // stair) * stair for size in sizes]
         self.costs = PrefillCosts(sizes, [fixed + 21e-6 * size for size in padded], 1e-9)
         self.scheduler = Scheduler(

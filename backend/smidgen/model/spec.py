@@ -12,6 +12,8 @@ from smidgen.model.forward import CacheNeed, KVNeed, StateNeed
 from smidgen.model.layer import LayerSpec
 from smidgen.model.layers import MixerSpec
 from smidgen.model.layers.layer_embedding import EmbedderTensors, embedder_tensors
+from smidgen.model.layers.mlp_beside_moe import MlpBesideMoeSpec
+from smidgen.model.layers.moe import MoeSpec
 from smidgen.model.mtp import MtpSpec
 from smidgen.model.rope import Rope
 from smidgen.model.sharding import RankLimit, Shard, span
@@ -98,6 +100,10 @@ class ModelSpec:
         """With longrope: a longer sequence is rotated differently, from its first token on."""
         longropes = (rope for rope in self.ropes if rope.rope_type == "longrope")
         return next((rope.original_max_position_embeddings for rope in longropes), None)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.feed_forward, MoeSpec | MlpBesideMoeSpec) for layer in self.layers)
 
     @cached_property
     def has_state(self) -> bool:

@@ -92,6 +92,8 @@ def piecewise_tokens_for(spec: ModelSpec, gpu_bytes: int | None, ranks: int, lar
         return 0
     most = 1024 if gpu_bytes > _LARGE_GPU_BYTES else 256  # for an 8B model, whose hidden size is 4096
     with_as_much_work = most * 4096**2 * ranks // spec.hidden_size**2
+    if spec.has_experts:  # a layer has twice the launches, and a narrow one little work
+        most *= min(max(4096**2 // spec.hidden_size**2, 1), 4)
     return min(most, max(64, with_as_much_work // 64 * 64), largest_step)
 
 

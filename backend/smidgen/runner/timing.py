@@ -74,17 +74,11 @@ def time_steps(runner: Runner, most_drafts: int, max_context: int, report: Calla
     )
 
 
-def tile_sizes(most: int) -> list[int]:
-    """Step sizes that fill the matmuls' last tile. Up to 1,024 they are those of the piecewise graphs."""
-    sizes = [*piecewise_graph_sizes(1024), *range(1280, 2048, 256), *range(2048, 4096, 512), *range(4096, most, 1024)]
-    return [size for size in sizes if size < most] + [most]
-
-
 def time_prefills(runner: Runner, max_context: int, report: Callable[[Progress], None]) -> PrefillCosts:
     """Every rank runs the same steps, and rank 0's times count."""
     report(Progress("timing prefills", 0, 1))
     width = max(max_context // 2, 1)
-    sizes = tile_sizes(runner.decoder.ops.target.max_tokens)
+    sizes = piecewise_graph_sizes(runner.decoder.ops.target.max_tokens)  # they fill the matmuls' tiles
     _admit_all(runner)
 
     def fastest(step: Step) -> float:
@@ -93,7 +87,7 @@ def time_prefills(runner: Runner, max_context: int, report: Callable[[Progress],
     steps = []
     timed = []
     seconds = []
-    for size in tile_sizes(min(sizes[-1], width * runner.max_batch_size)):
+    for size in piecewise_graph_sizes(min(sizes[-1], width * runner.max_batch_size)):
         steps.append(_dummy_prefills(runner, size, width, start=0))
         timed.append(size)
         seconds.append(fastest(steps[-1]))

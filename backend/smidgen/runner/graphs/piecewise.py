@@ -24,7 +24,9 @@ _PIECE_BYTES = 2**17  # of GPU memory, outside torch's allocator; measured on an
 
 def piecewise_graph_sizes(most: int) -> list[int]:
     """A step is padded to the next of these, which mostly completes the matmuls' last tile."""
-    return sorted({min(size, most) for size in (16, 32, *range(64, 512, 64), *range(512, most, 128), most)} - {0})
+    short = (16, 32, *range(64, 512, 64), *range(512, 1024, 128))
+    long = (*range(1024, 2048, 256), *range(2048, 4096, 512), *range(4096, most, 1024))
+    return sorted({min(size, most) for size in (*short, *long, most)} - {0})
 
 
 def driver_bytes(sizes: list[int], served: ModelSpec, draft: ModelSpec | None, *, has_adapters: bool) -> int:
