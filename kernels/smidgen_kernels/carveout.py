@@ -1,25 +1,23 @@
-"""A processor divides its memory between shared memory and the L1 cache anew only while it is idle.
+"""How a kernel asks a processor to divide its memory between shared memory and the L1 cache.
 
-So a kernel with little shared memory would keep attention, which needs much, from starting beside it.
+Left to the driver, each kernel gets a division of its own. Chained kernels overlap better if they ask for the same.
 """
 
 import ctypes
 import functools
 from typing import Any
 
-PERCENT = -1
-_PREFERRED_SHARED_MEMORY_CARVEOUT = 9  # a CUfunction_attribute
+_PERCENT = 43  # 100 KB on Hopper. With much more, too little of the L1 cache is left for loads that are under way
+_PREFERRED_CARVEOUT = 9  # a CUfunction_attribute
 
 
 @functools.cache
 def _set_carveout(function: int) -> None:
     """It is only a hint, so the driver's answer is not checked."""
-    ctypes.CDLL("libcuda.so.1").cuFuncSetAttribute(
-        ctypes.c_void_p(function), _PREFERRED_SHARED_MEMORY_CARVEOUT, PERCENT
-    )
+    ctypes.CDLL("libcuda.so.1").cuFuncSetAttribute(ctypes.c_void_p(function), _PREFERRED_CARVEOUT, _PERCENT)
 
 
-def keep_shared_memory(kernel: Any) -> None:
-    """For what a launch returned, which is None if nothing ran. It holds from the next launch on."""
-    if kernel is not None:
+def use_common_carveout(kernel: Any) -> None:
+    """For what a launch returned, which has no function if nothing ran. It holds from the next launch on."""
+    if kernel is not None and kernel.function:
         _set_carveout(kernel.function)

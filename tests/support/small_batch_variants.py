@@ -39,7 +39,7 @@ EVERY_VARIANT = EXHAUSTIVE or torch.cuda.is_available()
 
 @dataclass(frozen=True)
 class FewRowsVariant:
-    packing: str  # or "fp8-rows" or "fp8-blocks", which round their inputs
+    packing: str  # or "fp8-blocks", which rounds its inputs
 
     def __str__(self):
         return f"few-rows-{self.packing}"
@@ -47,8 +47,8 @@ class FewRowsVariant:
     def launch(self, target, outputs=200, inputs=552, gate=None, input_scale=None, rows=3):
         x = target.random(rows, inputs)
         bias = None
-        if self.packing in ("fp8-rows", "fp8-blocks"):
-            matrix = random_fp8_matrix(target, outputs, inputs, self.packing == "fp8-blocks", input_scale)
+        if self.packing == "fp8-blocks":
+            matrix = random_fp8_matrix(target, outputs, inputs, True, input_scale)
             packed, expected = fp8_packing.pack(matrix, target.dtype, gate), fp8_matmul(x.float(), matrix)
         elif self.packing == "dense":
             packed, bias = random_matrix(target, outputs, inputs, "dense"), target.random(outputs)
@@ -56,7 +56,7 @@ class FewRowsVariant:
         else:
             matrix = random_matrix(target, outputs, inputs, self.packing)
             packed, expected = pack(matrix, target.dtype, gate), product_of(x, matrix)
-        return kernel_module("few_rows.gluon_kernel").multiply(x, packed, bias, target.gpu), expected
+        return kernel_module("few_rows.gluon_kernel").multiply(x, packed, bias), expected
 
     def check(self, target):
         gates = [] if self.packing == "dense" else [(180, "silu", None), (8192, "gelu_tanh", 0.005)]
@@ -106,8 +106,8 @@ class FewTokenVariant:
         into = torch.cat([up_of(x[pair // self.top_k][None], expert) for pair, expert in pairs])
         out_of = torch.cat([down_of(rows[pair][None], expert) for pair, expert in pairs]).unflatten(0, shares.shape)
         return [
-            (kernel.into_experts(x, experts.int(), up, target.gpu), activate(into, self.activation)),
-            (kernel.out_of_experts(rows, experts.int(), shares, down, target.gpu), (out_of * shares[..., None]).sum(1)),
+            (kernel.into_experts(x, experts.int(), up), activate(into, self.activation)),
+            (kernel.out_of_experts(rows, experts.int(), shares, down), (out_of * shares[..., None]).sum(1)),
         ]
 
     def check(self, target):
@@ -207,7 +207,7 @@ def small_batch_variants(gpu):
         FewTokenVariant("fp8-blocks"),
     ]
     if EVERY_VARIANT:
-        others = [packing for packing in (*PACKINGS, "fp8-rows", "fp8-blocks") if packing != "int4-g32"]
+        others = [packing for packing in (*PACKINGS, "fp8-blocks") if packing != "int4-g32"]
         variants += [
             *map(FewRowsVariant, others),
             *map(FewTokenVariant, ("fp8-rows", "int4-g128", "int4-g32", "int8-g64")),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +44,8 @@ def _reference(target: Target, problem: FewRows) -> Run:
 
 
 def _gluon(target: Target, problem: FewRows) -> Run:
-    return partial(kernel_module("few_rows.gluon_kernel").multiply, gpu=target.gpu)
+    kernel: Run = kernel_module("few_rows.gluon_kernel").multiply
+    return kernel
 
 
 def _cases(target: Target, problem: FewRows) -> Iterator[tuple[Any, ...]]:

@@ -91,7 +91,8 @@ def _out_of_cases(target: Target, stacks: Stacks) -> Cases:
 
 
 def _gluon(function: str, target: Target, stacks: Stacks) -> Run:
-    return partial(getattr(kernel_module("few_rows.gluon_kernel"), function), gpu=target.gpu)
+    kernel: Run = getattr(kernel_module("few_rows.gluon_kernel"), function)
+    return kernel
 
 
 def _clear_logits(target: Target, mixture: Mixture, tokens: int) -> torch.Tensor:

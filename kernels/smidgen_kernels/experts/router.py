@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
+from smidgen_kernels.carveout import use_common_carveout
 from smidgen_kernels.dense_matmul.triton_kernel import TILE_WEIGHTS
 from smidgen_kernels.experts.ranking import expert_numbers, rank_experts
 from smidgen_kernels.experts.reference import Router
@@ -127,10 +128,11 @@ def norm_and_choose(
     shares = torch.empty_like(experts, dtype=torch.float32)
     block_k = max(1024, power_of_two(width))
     block_n = max(1, TILE_WEIGHTS // block_k)
-    _norm_and_choose[ceil_div(len(matrix), block_n), tokens](
+    kernel = _norm_and_choose[ceil_div(len(matrix), block_n), tokens](
         x, residual, branch_weight, tuple(norm.weight for norm in norms), matrix, _mailboxes(x.device), normed, total,
         experts, shares, norms[0].eps, int(rule.normalize), width, len(matrix), rule.top_k,
         **routing_variant(rule, len(matrix) + rule.ungated), BLOCK_N=block_n, BLOCK_K=block_k,
         num_warps=WARPS.value, **gpu.chaining,
     )  # fmt: skip
+    use_common_carveout(kernel)
     return total, experts, shares, *normed

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from smidgen_kernels.activation.triton_kernel import clamped
-from smidgen_kernels.carveout import keep_shared_memory
+from smidgen_kernels.carveout import use_common_carveout
 from smidgen_kernels.few_rows.layouts import Layout, Matrix, layout_of, plan_for
 from smidgen_kernels.few_rows.steps import (
     along,
@@ -22,10 +22,7 @@ from smidgen_kernels.few_rows.steps import (
     share_inputs,
 )
 from smidgen_kernels.fp8_matmul.rounding import scale_for
-from smidgen_kernels.gpu import Gpu
 from smidgen_kernels.packed_matmul.output import GATES, open_gate
-
-WAVES_AHEAD = 1
 
 
 @gluon.jit
@@ -36,42 +33,21 @@ def _reciprocal(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _rounded(steps: gl.tuple, static_scale: gl.tensor, limit: gl.tensor, BY_BLOCK: gl.constexpr) -> gl.tuple:
+def _rounded(steps: gl.tuple, static_scale: gl.tensor, limit: gl.tensor) -> gl.tuple:
     """Each step's FP8 values as float16, and each row's scale in its lane."""
-    largest = ()  # type: tuple[gl.tensor, ...]
-    for index in gl.static_range(len(steps)):
-        largest += (gl.max(gl.abs(steps[index].to(gl.float32)), 4, keep_dims=True),)
-    if not BY_BLOCK:
-        of_row = largest[0]
-        for index in gl.static_range(1, len(steps)):
-            of_row = gl.maximum(of_row, largest[index])
-        largest = (gl.max(of_row, 0, keep_dims=True),)
     values = ()  # type: tuple[gl.tensor, ...]
     scales = ()  # type: tuple[gl.tensor, ...]
     for index in gl.static_range(len(steps)):
-        if index < len(largest):
-            peak = gl.max(gl.max(largest[index], 3, keep_dims=True), 2, keep_dims=True)
-            scale = gl.where(static_scale > 0, static_scale, scale_for(gl.minimum(peak, limit)))
+        peak = gl.abs(steps[index].to(gl.float32))
+        for axis in gl.static_range(4, 1, -1):
+            peak = gl.max(peak, axis, keep_dims=True)
+        scale = gl.where(static_scale > 0, static_scale, scale_for(gl.minimum(peak, limit)))
         values += ((steps[index].to(gl.float32) * _reciprocal(scale)).to(gl.float8e4nv).to(gl.float16),)
         if scale.shape[1] == 1:
             scales += (scale,)
         else:
             scales += (gl.sum(gl.where(along(1, 4) == along(3, 4), scale, 0.0), 1, keep_dims=True),)
     return values, scales
-
-
-@gluon.jit
-def _prefetch(start: gl.tensor, is_wanted: gl.tensor, WORDS: gl.constexpr) -> None:
-    """Into the L2 cache. The first lane of each warp asks for a share."""
-    gl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b32 t; .reg .b64 a; mov.u32 t, %tid.x; shr.b32 t, t, 5; mad.wide.u32 a, t, $2, $1;"
-        " mov.u32 t, %laneid; setp.lt.u32 p, t, $3; @p cp.async.bulk.prefetch.L2.global [a], $2; mov.b32 $0, 0; }",
-        "=r,l,r,r",
-        [start, 2 * WORDS // gl.num_warps(), is_wanted.to(gl.int32)],
-        gl.int32,
-        False,
-        1,
-    )
 
 
 @gluon.jit
@@ -104,7 +80,7 @@ def _store(
         gl.store(Y + lane * outputs + plain, total, (plain < outputs) & (lane < rows))
 
 
-@gluon.jit(do_not_specialize=["rows", "outputs", "half", "wave"])
+@gluon.jit(do_not_specialize=["rows", "outputs", "half"])
 def _few_rows(
     X: gl.tensor,
     CODES: gl.tensor,
@@ -118,7 +94,6 @@ def _few_rows(
     outputs: gl.tensor,
     padded_outputs: gl.tensor,
     half: gl.tensor,
-    wave: gl.tensor,
     static_scale: gl.tensor,
     input_limit: gl.tensor,
     linear: gl.tensor,
@@ -130,7 +105,7 @@ def _few_rows(
     BITS: gl.constexpr,
     SPAN: gl.constexpr,
     CODING: gl.constexpr,
-    ROUNDING: gl.constexpr,
+    ROUNDS: gl.constexpr,
     LIMIT: gl.constexpr,
     RELU2: gl.constexpr,
 ) -> None:
@@ -156,17 +131,6 @@ def _few_rows(
         gdc_wait()
 
     expert = gl.load(EXPERTS + row) if WAITS_FIRST else gl.to_tensor(0)
-    # The programs of a wave all end together, so the memory would idle until the next wave asks for its weights.
-    TILE_WORDS: gl.constexpr = 16 * INPUTS if KIND == "rows" else STEPS * 128 * BITS
-    later_row = row + (tile + wave) // gl.num_programs(0)
-    later_tile = (tile + wave) % gl.num_programs(0)
-    has_later = (later_row < gl.num_programs(1)) & ((KIND != "rows") | (16 * later_tile + 16 <= outputs))
-    later = ()  # type: tuple[gl.tensor, ...]
-    for rank in gl.static_range(SUMMED):
-        place = later_tile
-        if EXPERTS is not None:
-            place += gl.load(EXPERTS + later_row * SUMMED + rank, has_later, 0) * (padded_outputs // 16)
-        later += (place.to(gl.int64) * TILE_WORDS,)
     loaded = ()  # type: tuple[gl.tuple, ...]
     for turn in gl.static_range(TURNS):
         step = turn * WARPS + warp
@@ -199,8 +163,6 @@ def _few_rows(
                 expert = gl.load(EXPERTS + row * TOP_K + choice, choice < TOP_K, 0)
                 share = gl.load(SHARES + row * TOP_K + choice, choice < TOP_K, 0.0)
             total = total + gl.load(BIAS + expert * padded_outputs + n, choice < SUMMED, 0.0).to(gl.float32) * share
-    for rank in gl.static_range(SUMMED):
-        _prefetch(CODES + later[rank], has_later, TILE_WORDS)
     gdc_launch_dependents()
     if not WAITS_FIRST:
         gdc_wait()
@@ -212,57 +174,52 @@ def _few_rows(
         k = step % STEPS * 128 + along(2, 8) * 16 + along(3, 4) * 4 + along(4, 4)
         x_row = step // STEPS + gl.minimum(along(1, ROWS), rows - 1)
         xs += (gl.load(X + x_row * INPUTS + k, (step < SUMMED * STEPS) & (k < INPUTS), 0.0),)
-    if ROUNDING is not None:
-        xs, x_scales = _rounded(xs, static_scale, input_limit, ROUNDING == "block")
+    if ROUNDS:
+        xs, x_scales = _rounded(xs, static_scale, input_limit)
     shared = ()  # type: tuple[gl.shared_memory_descriptor, ...]
     for turn in gl.static_range(TURNS):
         shared += (share_inputs(xs[turn], KIND, BITS),)
     for turn in gl.static_range(TURNS):
         pieces, groups, scale, factor = loaded[turn]
-        if ROUNDING is not None:
+        if ROUNDS:
             scale = scale * x_scales[turn]
         elif CODING == "int" and SPAN == 128:
             scale = half_of(groups[0], 1, X.dtype.element_ty).to(gl.float32)
-        total = total + multiply_step(pieces, groups, shared[turn], gl.constexpr((KIND, BITS, SPAN, CODING))) * (
-            scale * factor
-        )
+        sums = multiply_step(pieces, groups, shared[turn], gl.constexpr((KIND, BITS, SPAN, CODING)))
+        total = total + sums * (scale * factor)
 
     _store(total, Y + row * outputs, rows, output, outputs, linear, cubic, LIMIT, RELU2)
 
 
 def _launch(
-    x: torch.Tensor, layout: Layout, gpu: Gpu, experts: torch.Tensor | None = None, shares: torch.Tensor | None = None
+    x: torch.Tensor, layout: Layout, experts: torch.Tensor | None = None, shares: torch.Tensor | None = None
 ) -> torch.Tensor:
     top_k = 1 if experts is None else experts.shape[1]
     rows = len(x) * top_k if shares is None else len(shares)
     together = rows if experts is None else 1
     plan = plan_for(layout, x.shape[1], 1 if shares is None else top_k, together)
     assert plan
-    wave = WAVES_AHEAD * gpu.processors * plan.resident
     y = x.new_empty(rows, layout.outputs)
     kernel = _few_rows[layout.tiles, rows // together](
         x.contiguous(), layout.codes, layout.scales, layout.output_scales, layout.bias, experts, shares, y, together,
-        layout.outputs, layout.padded_outputs, layout.half, wave, layout.input_scale,
-        layout.input_limit, *GATES[layout.gate], plan.rows, x.shape[1], top_k, layout.kind, layout.bits, layout.span,
-        layout.coding, layout.rounding, layout.gate_limit, layout.relu2,
-        num_warps=plan.warps, maxnreg=plan.registers, launch_pdl=True,
+        layout.outputs, layout.padded_outputs, layout.half, layout.input_scale, layout.input_limit, *GATES[layout.gate],
+        plan.rows, x.shape[1], top_k, layout.kind, layout.bits, layout.span, layout.coding, layout.rounds_inputs,
+        layout.gate_limit, layout.relu2, num_warps=plan.warps, maxnreg=plan.registers, launch_pdl=True,
     )  # fmt: skip
-    keep_shared_memory(kernel)
+    use_common_carveout(kernel)
     return y
 
 
-def multiply(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, gpu: Gpu) -> torch.Tensor:
+def multiply(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> torch.Tensor:
     """With a bias, the matrix has no gate."""
-    return _launch(x, layout_of(matrix)._replace(bias=bias), gpu)
+    return _launch(x, layout_of(matrix)._replace(bias=bias))
 
 
-def into_experts(x: torch.Tensor, experts: torch.Tensor, stack: Matrix, gpu: Gpu) -> torch.Tensor:
+def into_experts(x: torch.Tensor, experts: torch.Tensor, stack: Matrix) -> torch.Tensor:
     """A row for each of each token's `experts`."""
-    return _launch(x, layout_of(stack), gpu, experts)
+    return _launch(x, layout_of(stack), experts)
 
 
-def out_of_experts(
-    x: torch.Tensor, experts: torch.Tensor, shares: torch.Tensor, stack: Matrix, gpu: Gpu
-) -> torch.Tensor:
+def out_of_experts(x: torch.Tensor, experts: torch.Tensor, shares: torch.Tensor, stack: Matrix) -> torch.Tensor:
     """From those rows to each token's weighted sum. It must follow `into_experts`, which has waited for the routing."""
-    return _launch(x, layout_of(stack), gpu, experts, shares)
+    return _launch(x, layout_of(stack), experts, shares)

@@ -13,9 +13,9 @@ Matrix = torch.Tensor | PackedMatrix | Fp8Matrix | Fp8Stack
 MOST_ROWS = 4
 STEP = 128  # inputs
 MOST_TOKENS = 1  # through experts
-# The gain is a fixed time, and a looping kernel reads a large matrix faster. By the scale of the inputs, or the kind.
-MOST_BYTES = {"rows": 32 << 20, "packed": 6 << 20, "block": 32 << 20, "row": 0}
-MOST_THIN_OUTPUTS = 640  # `dense_matmul` has a kernel for these
+# The gain is a fixed time, and a looping kernel reads a large matrix faster.
+_MOST_BYTES = {"rows": 32 << 20, "packed": 6 << 20, "fp8": 32 << 20}
+_MOST_THIN_OUTPUTS = 640  # `dense_matmul` has a kernel for these
 _HELD_REGISTERS = 80  # of a thread, for its weights and inputs, if there can be enough warps for that
 _WORKING_REGISTERS = 32
 
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     coding: str = "dense"
     gate_limit: float | None = None
     relu2: bool = False
-    rounding: str | None = None  # of the inputs to FP8, with a scale for each "block" or for the "row"
+    rounds_inputs: bool = False  # to FP8, with a scale for each step
     input_scale: float = 0.0  # unless it is 0, it is that scale
     input_limit: float = math.inf
 
@@ -51,6 +51,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(matrix: Matrix) -> Layout:
+    """An `Fp8Matrix` can be multiplied only if it has block scales."""
     if isinstance(matrix, torch.Tensor):
         return Layout("rows", matrix, bits=16, outputs=len(matrix))
     if isinstance(matrix, PackedMatrix):
@@ -75,10 +76,9 @@ def layout_of(matrix: Matrix) -> Layout:
             bits=8,
             outputs=matrix.outputs,
             gate=matrix.gate,
-            scales=matrix.scales if matrix.blocked else None,
-            output_scales=None if matrix.blocked else matrix.scales,
+            scales=matrix.scales,
             padded_outputs=len(matrix.codes),
-            rounding="block" if matrix.blocked else "row",
+            rounds_inputs=True,
             input_scale=matrix.input_scale or 0.0,
             input_limit=matrix.input_limit,
         )
@@ -92,7 +92,7 @@ def layout_of(matrix: Matrix) -> Layout:
         output_scales=matrix.output_scales if matrix.by_output else None,
         padded_outputs=matrix.codes.shape[1] * 2 * STEP,
         half=matrix.half,
-        rounding="block",
+        rounds_inputs=True,
     )
 
 
@@ -100,11 +100,6 @@ class Plan(NamedTuple):
     rows: int
     warps: int
     registers: int  # the most for each thread. Left alone, the assembler takes twice as many
-
-    @property
-    def resident(self) -> int:
-        """The programs that a processor holds."""
-        return 512 // self.registers * 4 // self.warps
 
 
 def plan_for(layout: Layout, inputs: int, summed: int = 1, rows: int = 1) -> Plan | None:
@@ -128,11 +123,12 @@ def plan_for(layout: Layout, inputs: int, summed: int = 1, rows: int = 1) -> Pla
 def most_rows(matrix: Matrix, inputs: int) -> int:
     """Up to which the kernel is faster than the matrix's own."""
     layout = layout_of(matrix)
-    if layout.codes.nbytes > MOST_BYTES[layout.rounding or layout.kind]:
+    if layout.codes.nbytes > _MOST_BYTES[layout.kind] or (isinstance(matrix, Fp8Matrix) and not matrix.blocked):
         return 0
-    if layout.kind == "rows" and layout.outputs <= MOST_THIN_OUTPUTS:
+    if layout.kind == "rows" and layout.outputs <= _MOST_THIN_OUTPUTS:
         return 0
-    return next((rows for rows in (MOST_ROWS, 1) if plan_for(layout, inputs, rows=rows)), 0)
+    choices = (1,) if layout.kind == "packed" else (MOST_ROWS, 1)
+    return next((rows for rows in choices if plan_for(layout, inputs, rows=rows)), 0)
 
 
 def most_tokens(up: Matrix, down: Matrix, hidden: int, width: int, top_k: int) -> int:

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from smidgen_kernels.attention.prefill import place_tile, tile_count
+from smidgen_kernels.attention.placing import place_tile, tile_count
 from smidgen_kernels.attention.softmax import LOG2_E
 from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div
 from smidgen_kernels.mla import tiles

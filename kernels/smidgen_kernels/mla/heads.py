@@ -11,7 +11,6 @@ from smidgen_kernels.mla.reference import HeadAdapters, LatentHeads
 from smidgen_kernels.mla.rope import angles_at, copy_rotated
 
 _TILE_WEIGHTS = 16384  # that a program loads before its wait
-_SINGLE_TILE_WEIGHTS = 8192  # for one token
 _RANKS = tl.constexpr(layout.ALIGNMENT)
 _SLOT_ENTRIES = tl.constexpr(layout.PARTS * layout.ENTRY)
 
@@ -109,16 +108,11 @@ def _multiply_by_head(
         pair = tl.arange(0, BLOCK_P)[None, :]
         angles = angles_at(ROTATION, tl.load(POSITIONS + token, live, 0), pair, PAIRS)
     await_inputs(CHAINED)
-    if BLOCK_T == 1:
-        x = tl.load(source + k[:, None], live_k[:, None], 0.0)
-    else:
-        x = tl.load(source + k[None, :], live & live_k[None, :], 0.0)
+    x = tl.load(source + k[None, :], live & live_k[None, :], 0.0)
     if ABSORBS:
         turns = live & (pair < PAIRS) & (tl.program_id(0) == 0)
         copy_rotated(source + PLAIN + pair, target + LATENT + pair, turns, angles, PAIRS)
-    if BLOCK_T == 1:  # without the tensor cores, whose operands would pass through shared memory
-        y = tl.sum(weights.to(tl.float32) * x.to(tl.float32), 0, keep_dims=True)
-    elif TILES is None:  # noqa: SIM114 (this one is decided when compiling)
+    if TILES is None:  # noqa: SIM114 (this one is decided when compiling)
         y = tl.dot(x, weights)
     elif slot < 0:
         y = tl.dot(x, weights)
@@ -144,14 +138,13 @@ def multiply_by_head(
     pairs = heads.rotation.shape[2]
     inputs, outputs = (latent, heads.value_size) if positions is None else (heads.plain, latent)
     block_k = tiles.dot_size(inputs)
-    is_single = len(x) <= tiles.SINGLE_TOKENS and not adapters
-    block_n = min(max((_SINGLE_TILE_WEIGHTS if is_single else _TILE_WEIGHTS) // block_k, 16), tiles.dot_size(outputs))
+    block_n = min(max(_TILE_WEIGHTS // block_k, 16), tiles.dot_size(outputs))
     if adapters:
         block_t = layout.TILE_TOKENS
         token_tiles = len(adapters.tiles) // (1 + block_t)
         of_adapters: tuple[torch.Tensor | None, ...] = (adapters.tiles, adapters.layer.data, adapters.layer.table)
     else:
-        block_t = 1 if is_single else 16 if len(x) <= tiles.FEW_TOKENS else 64
+        block_t = 16 if len(x) <= tiles.FEW_TOKENS else 64
         token_tiles = ceil_div(len(x), block_t)
         of_adapters = (None, None, None)
     _multiply_by_head[ceil_div(outputs, block_n), count, token_tiles](

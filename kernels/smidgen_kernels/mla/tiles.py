@@ -5,7 +5,6 @@ from typing import NamedTuple
 from smidgen_kernels.attention.tiles import Tile
 from smidgen_kernels.gpu import Gpu, power_of_two
 
-SINGLE_TOKENS = 1  # up to here, a head's matrix takes them one by one
 FEW_TOKENS = 32  # up to here, a head's matrix takes them in its smallest tiles
 _LONG_TURN = 512  # keys
 _FEW_PARTS = 8
