@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mma_v2
 
-from smidgen_kernels.packed_matmul.expansion import _expansion_ptx as expansion_ptx
+from smidgen_kernels.packed_matmul.expansion import expansion_ptx
 
 
 @gluon.constexpr_function

@@ -15,7 +15,7 @@ def _table_entry(coding: str, code: int) -> int:
 
 
 @triton.constexpr_function
-def _expansion_ptx(shift: int, bits: int, coding: str, bfloat16: bool, scaled: bool) -> str:
+def expansion_ptx(shift: int, bits: int, coding: str, bfloat16: bool, scaled: bool) -> str:
     """Two weights ($0) from two code words ($1), addends ($2) and scales ($3). sm_80 has only fma for bfloat16."""
     fma = "fma.rn.bf16x2" if bfloat16 else "fma.rn.f16x2"
     one = "0x3f803f80" if bfloat16 else "0x3c003c00"
@@ -99,7 +99,7 @@ def _field(
         scale = lower
     if PTX:
         weights = tl.inline_asm_elementwise(
-            _expansion_ptx(SHIFT, BITS, CODING, scale.dtype == tl.bfloat16, SCALED),
+            expansion_ptx(SHIFT, BITS, CODING, scale.dtype == tl.bfloat16, SCALED),
             "=r,r,r,r",
             [words, lower, scale],
             scale.dtype,
