@@ -82,7 +82,9 @@ def test_a_file_gives_the_pixels_of_transformers_loader_and_processor(core, name
     assert image.rgb == loaded.resize((4 * columns, 4 * rows), Image.Resampling.BICUBIC).tobytes()
 
 
-@pytest.mark.parametrize("size", [(544, 512), (531, 700), (896, 896), (64, 96), (2, 2)])
+@pytest.mark.parametrize(
+    "size", [(544, 512), (521, 497), (521, 496), (544, 544), (531, 700), (896, 896), (64, 96), (2, 2)]
+)
 def test_resizing_in_bands_gives_pillows_own_pixels(size):
     image = photo(531, 517)
     for resample in (Image.Resampling.BILINEAR, Image.Resampling.BICUBIC):

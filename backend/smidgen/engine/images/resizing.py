@@ -13,7 +13,9 @@ _resizers = ThreadPoolExecutor(_BANDS, "smidgen-resizing")
 
 def resized(image: Image.Image, width: int, height: int, resample: int) -> Image.Image:
     """Pillow resizes each row, and then each column, so bands of those give the very same pixels."""
-    if min(image.size) < _SHORTEST_SIDE or min(width, height) < _BANDS:
+    # Newer releases begin with the columns where those shrink much more, which rounds differently.
+    may_begin_with_columns = image.height - height > max(2 * (image.width - width), 0)
+    if may_begin_with_columns or min(image.size) < _SHORTEST_SIDE or min(width, height) < _BANDS:
         return image.resize((width, height), resample)
     image.load()  # once, and not in each thread
     narrowed = Image.new(image.mode, (width, image.height))
