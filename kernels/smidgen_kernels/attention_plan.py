@@ -28,7 +28,7 @@ class PlanShape(NamedTuple):
     tile_tokens: int
     lanes: int  # that fill the card
     pieces: int  # likewise
-    decode_cost: float  # of a piece's key, where a tile's is 1, if the two kernels run side by side; else 0
+    decode_cost: float  # of a piece's key, where a tile's is 1, while the two kernels run side by side
 
 
 class Plan(NamedTuple):

@@ -77,16 +77,16 @@ def test_only_steps_with_shared_keys_or_a_prefill_follow_a_plan(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("dtype", "cache"), [("bfloat16", "auto"), ("float16", "auto"), ("bfloat16", "fp8")])
-def test_sharing_changes_no_more_than_the_batch_size_does(tmp_path, dtype, cache):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sharing_changes_no_more_than_the_batch_size_does(tmp_path, dtype):
     write_llama(tmp_path, **WIDE_HEADS)
-    core = Core(tmp_path, "cuda", dtype=dtype, kv_cache_dtype=cache, **LIMITS_OF_STEPS)
+    core = Core(tmp_path, "cuda", dtype=dtype, **LIMITS_OF_STEPS)
     shared, steps = run_noting_spans(core, traffic("shared"))
     assert {has_prefill for has_prefill, spans in steps if len(spans) > 2} == {False, True}
     plain, requests = unshared(core, traffic("plain")), traffic("in fours")
     in_fours = [answer for at in range(0, len(requests), 4) for answer in unshared(core, requests[at : at + 4])]
     by_sharing, by_batch_size = distance(shared, plain), distance(in_fours, plain)
-    print(f"{dtype}, {cache} cache: {by_sharing:.3g} by sharing, {by_batch_size:.3g} by the batch size")
+    print(f"{dtype}: {by_sharing:.3g} by sharing, {by_batch_size:.3g} by the batch size")
     assert 0 < by_sharing < 1.2 * by_batch_size  # both are the noise of rounding, so either may be a little larger
 
 
@@ -95,7 +95,7 @@ def test_sharing_changes_no_more_than_the_batch_size_does(tmp_path, dtype, cache
 def test_answers_equal_transformers(tmp_path, speculate):
     model = write_llama(tmp_path, **WIDE_HEADS).cuda()
     drafting = {"speculate": speculate, "draft_model": tmp_path, "always_draft": True} if speculate else {}
-    core, requests = Core(tmp_path, "cuda", dtype="float16", **LIMITS_OF_STEPS, **drafting), traffic("", 16)
+    core, requests = Core(tmp_path, "cuda", dtype="float16", **LIMITS_OF_STEPS, **drafting), traffic("shared", 16)
     answers, steps = run_noting_spans(core, [(prompt, each | {"logprobs": 0}) for prompt, each in requests])
     assert any(spans for _, spans in steps)
     for (prompt, _), answer in zip(requests, answers, strict=True):
@@ -107,7 +107,7 @@ def test_answers_equal_transformers(tmp_path, speculate):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5"])
 def test_beside_windows_sinks_and_recurrent_layers(tmp_path, family):
-    write_model(tmp_path, CONFIGS[family] | {"max_position_embeddings": 4096})
+    write_model(tmp_path, CONFIGS[family] | {"max_position_embeddings": 4096, "head_dim": 64})
     core = Core(tmp_path, "cuda", dtype="float16", **LIMITS_OF_STEPS)
     shared, steps = run_noting_spans(core, traffic("shared", 40))
     assert any(spans for _, spans in steps) and not any(has_prefill for has_prefill, _ in steps)

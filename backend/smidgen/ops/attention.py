@@ -75,22 +75,20 @@ class AttentionKernels(NamedTuple):
         rope = selector.choose(ROPE, of_rope, of_rope)
         of_attention = replace(shape, options=PLAIN_HEADS)
         attend = selector.choose(ATTENTION, of_attention, of_attention)
-        kinds = selector.chosen[ATTENTION.name]
-        plan_shape = None
-        if kinds in ({"gluon"}, {"triton"}):
-            plan_shape = plan_shape_of(selector.target, shape, in_gluon="gluon" in kinds)
+        in_gluon = selector.chosen[ATTENTION.name] == {"gluon"}
+        plan_shape = plan_shape_of(selector.target, shape) if in_gluon else None
         fused = None
-        if kinds == {"gluon"} and REFERENCE not in selector.chosen[ROPE.name] and _suits_fused_kernel(shape):
+        if in_gluon and REFERENCE not in selector.chosen[ROPE.name] and _suits_fused_kernel(shape):
             fused = selector.fast(ROPE_AND_ATTEND, shape, f"{shape} with rope")
         return cls(rope, attend, fused, plan_shape)
 
 
-def plan_shape_of(target: Target, shape: AttentionShape, *, in_gluon: bool) -> PlanShape | None:
+def plan_shape_of(target: Target, shape: AttentionShape) -> PlanShape | None:
     if shape.windowed:
         return None
     sizes = (shape.heads, shape.kv_heads, shape.head_size)
     return kernel_module("attention.tiles").plan_shape(
-        target.gpu, *sizes, fp8_cache=target.fp8_cache, capped=shape.capped, in_gluon=in_gluon
+        target.gpu, *sizes, fp8_cache=target.fp8_cache, capped=shape.capped
     )
 
 
@@ -170,11 +168,9 @@ def _attention_cases(target: Target, shape: AttentionShape) -> Cases:
         cache, scales, batch = paged_case(target, shape, decodes + others)
         _spoil_unread(cache, batch, decodes + others, scoring.window)
         yield 2 * target.random(len(batch.positions), shape.heads, shape.head_size), cache, scales, batch, scoring
-    if target.device.type == "cuda" or target.posing_as:
-        # Each kind of kernel follows only the plan that was made for its tiles.
-        plan_shapes = (plan_shape_of(target, shape, in_gluon=kind) for kind in (False, target.gpu.is_hopper))
-        for plan_shape in dict.fromkeys(filter(None, plan_shapes)):
-            yield *_planned_case(target, shape, plan_shape), scoring
+    is_hopper = (target.device.type == "cuda" or target.posing_as) and target.gpu.is_hopper
+    if is_hopper and (plan_shape := plan_shape_of(target, shape)):
+        yield *_planned_case(target, shape, plan_shape), scoring
 
 
 def _planned_case(target: Target, shape: AttentionShape, plan_shape: PlanShape) -> tuple[Any, ...]:

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 
 from smidgen_kernels.attention import tiles
-from smidgen_kernels.attention.placing import NO_SLOT, keep_the_chain, own_piece, piece_arguments
 from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.attention.softmax import (
     attend,
@@ -15,7 +14,6 @@ from smidgen_kernels.attention.softmax import (
     with_cache_scales,
     with_sinks,
 )
-from smidgen_kernels.attention_plan import PIECE_COLUMNS, Parts, Plan
 from smidgen_kernels.gpu import Gpu, arrival_counters, arrives_last, await_inputs, ceil_div
 from smidgen_kernels.paging import PagedBatch
 
@@ -53,7 +51,7 @@ def _join_parts(
         tl.store(OUT + (first_head + member) * HEAD_SIZE + d, total / mass, (member < members) & (d < HEAD_SIZE))
 
 
-@triton.jit(do_not_specialize=["planned", "kv_heads", "group", "table_width", "window"])
+@triton.jit(do_not_specialize=["kv_heads", "group", "table_width", "window"])
 def _attend_decodes(
     Q: tl.tensor,
     KEYS: tl.tensor,
@@ -66,9 +64,6 @@ def _attend_decodes(
     PARTS: tl.tensor,
     PART_WEIGHTS: tl.tensor,
     ARRIVALS: tl.tensor,
-    COUNTS: tl.tensor,
-    PIECES: tl.tensor,
-    planned: tl.tensor,
     kv_heads: tl.tensor,
     group: tl.tensor,
     table_width: tl.tensor,
@@ -89,18 +84,14 @@ def _attend_decodes(
     OPERAND: tl.constexpr = Q.dtype.element_ty if SCALES is None else tl.float16
     kv_head = tl.program_id(0) % kv_heads
     first_member = tl.program_id(0) // kv_heads * BLOCK_M
-    has_piece, token, start, bound, planned_slot = own_piece(COUNTS, PIECES, planned)
-    if not has_piece:
-        if CHAINED:
-            keep_the_chain(planned != 0)
-        return
-    is_first = start == 0
+    token = tl.program_id(1)
     part = tl.program_id(2)
     split = tl.num_programs(2)
-    position = tl.minimum(tl.load(POSITIONS + token), bound - 1)
+    position = tl.load(POSITIONS + token)
     source = (KEYS, VALUES, PAGE_TABLE + tl.load(ROWS + token) * table_width, kv_head, kv_heads)
     scoring, _key_scale, value_scale = with_cache_scales(SCALES, kv_head, kv_heads, (window, squash, scale), CAPPED)
     oldest = 0
+    start = 0
     if WINDOWED:
         oldest = tl.maximum(position + 1 - window, 0)
         start = oldest // BLOCK_N * BLOCK_N
@@ -118,8 +109,7 @@ def _attend_decodes(
     live = (m < members)[:, None] & (d < HEAD_SIZE)
     state = nothing_seen(BLOCK_M, BLOCK_D)
     if SINKS is not None:  # in the first part alone, so that they count once
-        is_counted = (m < members) & (part == 0) & is_first
-        sinks = tl.load(SINKS + kv_head * group + first_member + m, is_counted, float("-inf"))
+        sinks = tl.load(SINKS + kv_head * group + first_member + m, (m < members) & (part == 0), float("-inf"))
     await_inputs(CHAINED)
     q = tl.load(Q + at, live, 0.0).to(OPERAND)
     total, peak, mass = attend(
@@ -130,11 +120,7 @@ def _attend_decodes(
     result = total * (value_scale / mass)[:, None]
     if SCALES is not None:
         result = in_order(result)
-    if planned_slot != NO_SLOT:
-        own_heads = (planned_slot * kv_heads + kv_head) * group + first_member + m
-        tl.store(PARTS + own_heads[:, None] * HEAD_SIZE + d, result, live)
-        tl.store(PART_WEIGHTS + own_heads, peak + tl.log2(mass), m < members)
-    elif parts == 1:
+    if parts == 1:
         tl.store(OUT + at, result, live)
     else:
         slot = (first_head + m) * split + part
@@ -152,23 +138,20 @@ def attend_decodes(
     scoring: Scoring,
     out: torch.Tensor,
     gpu: Gpu,
-    plan: Plan | None,
-    parts: Parts,
 ) -> None:
     kv_heads, head_size = cache.shape[3:]
     group = out.shape[1] // kv_heads
     block_d = tiles.padded_head(head_size)
     head_tiles = kv_heads * ceil_div(group, tiles.DECODE_QUERIES)
-    pieces = len(plan.pieces) // PIECE_COLUMNS if plan else batch.decode_tokens
-    split = 1 if plan else tiles.split_for(gpu, pieces * head_tiles)
-    if split > 1:
-        parts = Parts.empty(out, pieces * split, block_d)
+    split = tiles.split_for(gpu, batch.decode_tokens * head_tiles)
+    slots = batch.decode_tokens * out.shape[1] * split if split > 1 else 1
     tile = tiles.decode_tile(gpu, head_size, split)
     keys, values = cache.unbind()
-    _attend_decodes[head_tiles, pieces, split](
+    _attend_decodes[head_tiles, batch.decode_tokens, split](
         queries, keys, values if cache_scales is None else values.view(torch.int16), cache_scales, out,
-        batch.positions, batch.rows, batch.page_table, *parts, arrival_counters(out.device),
-        *piece_arguments(batch, plan), kv_heads, group, batch.page_table.shape[1], *scoring_arguments(scoring),
+        batch.positions, batch.rows, batch.page_table,
+        out.new_empty(slots, block_d, dtype=torch.float32), out.new_empty(slots, dtype=torch.float32),
+        arrival_counters(out.device), kv_heads, group, batch.page_table.shape[1], *scoring_arguments(scoring),
         scoring.sinks, head_size, batch.page_size, bool(scoring.window), bool(scoring.cap), tile.queries, tile.keys,
         block_d, tiles.MIN_PART, num_warps=tile.warps, num_stages=tile.stages, **gpu.chaining,
     )  # fmt: skip

@@ -4,7 +4,7 @@ import torch
 
 from smidgen_kernels.attention import decode, gluon_decode, gluon_prefill, prefill, tiles
 from smidgen_kernels.attention.gluon_decode import Rope
-from smidgen_kernels.attention.launching import Kernels, launch
+from smidgen_kernels.attention.joining import join_parts
 from smidgen_kernels.attention.reference import Scoring
 from smidgen_kernels.attention_plan import Parts
 from smidgen_kernels.gpu import Gpu
@@ -22,15 +22,31 @@ def attention(
     scoring: Scoring,
     gpu: Gpu,
 ) -> torch.Tensor:
-    _, heads, head_size = queries.shape
-    by_pages = tiles.suits_page_kernel(heads // cache.shape[3], head_size, batch.page_size, bool(scoring.cap))
-    in_rings = not scoring.window and tiles.suits_gluon_prefill(head_size, cache_scales is not None, bool(scoring.cap))
-    kernels = Kernels(
-        gluon_decode.attend_decodes if by_pages else decode.attend_decodes,
-        gluon_prefill.attend_prefills if in_rings else prefill.attend_prefills,
-        True,
-    )
-    return launch(kernels, queries, cache, cache_scales, batch, scoring, gpu)
+    tokens, heads, head_size = queries.shape
+    kv_heads = cache.shape[3]
+    traits = {"fp8_cache": cache_scales is not None, "capped": bool(scoring.cap)}
+    plan = None if scoring.window else batch.plan
+    if plan and plan.shape != tiles.plan_shape(gpu, heads, kv_heads, head_size, **traits):
+        plan = None  # it was made for other layers
+    out = new_rows(queries, *queries.shape)
+    parts = Parts.empty(out, plan.slots if plan else 0, head_size)
+    if plan:
+        gluon_prefill.attend_prefills(queries, cache, batch, scoring, out, gpu, plan, parts)
+        if len(plan.pieces):
+            gluon_decode.attend_decodes(queries, cache, cache_scales, batch, scoring, out, gpu, plan, parts)
+        join_parts(parts, plan, out, gpu)
+        return out
+    if batch.decode_tokens:
+        if tiles.suits_page_kernel(heads // kv_heads, head_size, batch.page_size, bool(scoring.cap)):
+            gluon_decode.attend_decodes(queries, cache, cache_scales, batch, scoring, out, gpu, None, parts)
+        else:
+            decode.attend_decodes(queries, cache, cache_scales, batch, scoring, out, gpu)
+    if batch.decode_tokens < tokens:
+        if not scoring.window and tiles.suits_gluon_prefill(head_size, **traits):
+            gluon_prefill.attend_prefills(queries, cache, batch, scoring, out, gpu, None, parts)
+        else:
+            prefill.attend_prefills(queries, cache, cache_scales, batch, scoring, out, gpu)
+    return out
 
 
 def rope_and_attend(

@@ -291,7 +291,6 @@ def _attend_prefills_by_pages(
 def attend_prefills(
     queries: torch.Tensor,
     cache: torch.Tensor,
-    cache_scales: None,
     batch: PagedBatch,
     scoring: Scoring,
     out: torch.Tensor,

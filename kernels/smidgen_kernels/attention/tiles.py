@@ -74,22 +74,15 @@ def suits_gluon_prefill(head_size: int, fp8_cache: bool, capped: bool) -> bool:
 
 @functools.cache
 def plan_shape(
-    gpu: Gpu, heads: int, kv_heads: int, head_size: int, *, fp8_cache: bool, capped: bool, in_gluon: bool
+    gpu: Gpu, heads: int, kv_heads: int, head_size: int, *, fp8_cache: bool, capped: bool
 ) -> PlanShape | None:
-    """Of a layer without a window. None if its tiles cannot follow a plan."""
+    """Of a layer without a window. None unless both Gluon kernels take it, since only they follow a plan."""
     group = heads // kv_heads
-    if in_gluon and suits_gluon_prefill(head_size, fp8_cache, capped):
-        pairs = GLUON_PAIRS
-        programs = gpu.processors
-        decode_cost = DECODE_COST if suits_page_kernel(group, head_size, 16, capped) else 0.0
-    else:
-        pairs = prefill_tile(gpu, head_size, fp8_cache).queries
-        programs = 2 * gpu.processors
-        decode_cost = 0.0
-    if head_size > WIDE_HEAD or group > pairs:
+    if not (suits_gluon_prefill(head_size, fp8_cache, capped) and suits_page_kernel(group, head_size, 16, capped)):
         return None
+    lanes = max(1, gpu.processors // kv_heads)
     pieces = max(1, PIECES_PER_PROCESSOR * gpu.processors // kv_heads)
-    return PlanShape(kv_heads, head_size, pairs // group, max(1, programs // kv_heads), pieces, decode_cost)
+    return PlanShape(kv_heads, head_size, GLUON_PAIRS // group, lanes, pieces, DECODE_COST)
 
 
 def programs_reaching_every_tile(gpu: Gpu) -> int:
