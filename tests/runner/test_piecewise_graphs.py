@@ -7,7 +7,7 @@ import torch
 
 from smidgen.model.decoder import Decoder
 from smidgen.runner.attention_plans import AttentionPlanner
-from smidgen.runner.graphs.piecewise import piecewise_graph_sizes
+from smidgen.runner.graphs.piecewise import PiecewiseGraphs, piecewise_graph_sizes
 from smidgen.runner.graphs.planned import PlannedGraphs
 from smidgen.runner.limits import gpu_bytes_of, piecewise_tokens_for
 from support.core import Core, assert_float16_logits, prompt_of
@@ -103,6 +103,9 @@ def test_prompts_join_running_requests_with_other_adapters(tmp_path, either_kind
 def test_a_step_with_no_padding_gives_the_same_bits_as_its_launches(name, trades):
     core, requests = Core(COMMITTED / name, "cuda", **SETTINGS, **trades), [(prompt_of(192), {"max_tokens": 1})]
     [replayed], none = launched_steps(core, requests)
-    with mock.patch.object(PlannedGraphs, "size_for", return_value=None):
+    with (
+        mock.patch.object(PlannedGraphs, "size_for", return_value=None),
+        mock.patch.object(PiecewiseGraphs, "fits", return_value=False),
+    ):
         [launched], one = launched_steps(core, requests)
     assert (none, one) == ([], [192]) and torch.equal(replayed.logits[0], launched.logits[0])
