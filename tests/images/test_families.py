@@ -102,10 +102,11 @@ def test_on_a_gpu_an_image_needs_no_variant_that_a_self_test_missed(tiny, family
     pytest.importorskip("triton")
     from support.dry_gpu import dry_h100
 
+    model = tiny(family)  # first, since transformers cannot be imported beside a posing GPU
     with dry_h100() as variants:
-        core = ImageCore(tiny(family), device="cuda", max_step_tokens=48, max_batch_size=2, disable_kernels="sample")
+        core = ImageCore(model, device="cuda", max_step_tokens=48, max_batch_size=2, disable_kernels="sample")
         tested = set(variants)
-        answers = core.run([core.prepared(prompt, images) for prompt, images in cases_for(tiny(family))[:2]])
+        answers = core.run([core.prepared(prompt, images) for prompt, images in cases_for(model)[:2]])
     assert [len(answer.token_ids) for answer in answers] == [4, 4] and core.loop.runner.model.uses_graphs
     assert variants == tested
 
