@@ -1,7 +1,10 @@
 """From a model's folder to its plan, and to what would make it fit."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +13,14 @@ from smidgen.contracts.config import ModelConfig
 from smidgen.errors import ConfigError, SmidgenError
 from smidgen.model.config_json import read_spec
 from smidgen.model.draft_head import StoredHead
+from smidgen.model.heads.choice import without_own_head
 from smidgen.model.heads.opening import open_head
 from smidgen.model.spec import ModelSpec
 from smidgen.plan.lossy import described_options, require_4_bit_layers, require_fit_device
 from smidgen.plan.machine import Machine
 from smidgen.plan.metadata import ModelMetadata
 from smidgen.plan.report import Plan
+from smidgen.plan.shares import Need
 from smidgen.plan.sizing import Sizing
 from smidgen.runner.limits import DEFAULT_FRACTION, CacheSize, step_limits_for, wanted_context
 from smidgen.runner.loading import check_draft_model
@@ -73,10 +78,17 @@ class Planner:
             return error
         return None
 
+    @property
+    def need(self) -> Need:
+        need = self.sizing.need
+        return replace(need, least=self._without_own_head.need.least) if self._without_own_head else need
+
     def plan(self, device_share: float = 1) -> Plan:
         sizing = self.sizing
         card = self._machine.card
         fraction = self._fraction(device_share)
+        if not sizing.is_useful(fraction) and self._without_own_head:
+            return replace(self._without_own_head.plan(device_share), leaves_out_head=True)
         outcome = sizing.cache(fraction)
         cache = outcome if isinstance(outcome, CacheSize) else CacheSize(blocks=0, max_context=0)
         formats = Counter[str]()
@@ -113,7 +125,21 @@ class Planner:
     def refusal(self, device_share: float = 1) -> SmidgenError | None:
         """Only if the model cannot fit however wrong the estimates are."""
         outcome = self.sizing.cache(self._fraction(device_share), at_best=True)
-        return None if isinstance(outcome, CacheSize) else type(outcome)(self.plan(device_share).summary)
+        if isinstance(outcome, CacheSize):
+            return None
+        if self._without_own_head:
+            return self._without_own_head.refusal(device_share)
+        return type(outcome)(self.plan(device_share).summary)
+
+    @cached_property
+    def _without_own_head(self) -> "Planner | None":
+        """A worker that lacks the room leaves out the checkpoint's head. None if there is no such head."""
+        if self._draft or not self.sizing.head or self.sizing.host_problem:
+            return None
+        other = copy.copy(self)
+        other._config = without_own_head(self._config)
+        other.sizing = Sizing(self._model, other._config, self._machine, None)
+        return other
 
     def _requests(self, cache: CacheSize) -> dict[int, int]:
         limits = self.sizing.limits
@@ -151,7 +177,6 @@ class Planner:
                 for size, most in _SMALLER_STEPS
                 if size < sizing.limits.requests
             ],
-            [{"speculate": 0}] * (config.speculate is None),
             [{"quantization": name} for name in ("int8", "int4") if self._model.can_be_quantized],
             [{"tensor_parallel": size} for size in _DEGREES if size > config.tensor_parallel and machine.card],
         ]

@@ -59,6 +59,7 @@ class Plan:
     requests: dict[int, int]  # how many run at once, by their length
     problem: str | None  # why it does not fit
     advice: list[str]  # changes, each of which would make it fit
+    leaves_out_head: bool = False  # the checkpoint's own, for lack of memory
 
     @property
     def fits(self) -> bool:

@@ -33,6 +33,7 @@ from smidgen.runner.images.loading import with_room_for_an_image
 from smidgen.runner.kv_cache import CachePlan, cache_layout, draft_layout
 from smidgen.runner.limits import (
     UNMEASURED_GPU_BYTES,
+    USEFUL_CONTEXT,
     CacheCosts,
     CacheSize,
     cache_size,
@@ -63,7 +64,6 @@ NCCL_BYTES = 500 * MIB
 CPU_PROCESS_BYTES = 450 * MIB  # Python, torch and numba
 
 _SURE_SHARE = 0.98  # of the weights' bytes. Headers hide a few things, such as which modules can be fused
-_USEFUL_CONTEXT = 2048
 _SHARING_MARGIN = 1.05
 _POOLING_MARGIN = 1.15  # it does not take what it does not need, and a share that is too small would cut its context
 
@@ -176,12 +176,12 @@ class Sizing:
     def is_useful(self, fraction: float) -> bool:
         """It fits, and with a context that is worth having."""
         size = self.cache(fraction)
-        return isinstance(size, CacheSize) and size.blocks >= self._least_blocks(_USEFUL_CONTEXT)
+        return isinstance(size, CacheSize) and size.blocks >= self._least_blocks(USEFUL_CONTEXT)
 
     @property
     def need(self) -> Need:
         least = max(rank.least + self._least_bytes(rank, PAGE_SIZE) for rank in self._ranks)
-        likely = max(rank.counted + self._least_bytes(rank, _USEFUL_CONTEXT) for rank in self._ranks)
+        likely = max(rank.counted + self._least_bytes(rank, USEFUL_CONTEXT) for rank in self._ranks)
         per_byte = self._sharers / self.memory
         need = Need(least * per_byte, _SHARING_MARGIN * likely * per_byte)
         if not self._spec.pooling:

@@ -48,6 +48,7 @@ def as_lines(outcome: Outcome) -> list[str]:
         *_placement(plan, outcome.gpus),
         f"steps    in {plan.dtype}, up to {plan.max_batch_size} requests and {plan.max_step_tokens} tokens",
         *([f"drafts   up to {plan.most_drafts}, by the {plan.draft_head}"] if plan.draft_head else []),
+        *(["drafts   not by the MTP head, which would leave too little memory"] if plan.leaves_out_head else []),
         *(f"{'' if n else 'kernels':9}{kind}: {', '.join(names)}" for n, (kind, names) in enumerate(by_kernel)),
         *(f"{'' if n else 'trades':9}{trade}" for n, trade in enumerate(plan.trades)),
         "",

@@ -134,7 +134,7 @@ def _share(
         name: each.memory_fraction for name, each in configs.items() if each.memory_fraction and not each.ray_address
     }
     needs = {
-        name: planners[name].sizing.need if name in planners else None
+        name: planners[name].need if name in planners else None
         for name, config in configs.items()
         if not config.memory_fraction
     }

@@ -14,6 +14,7 @@ DEFAULT_FRACTION = {"cuda": 0.9, "cpu": 0.5}
 UNMEASURED_GPU_BYTES = 2**29  # kept free for the smaller decode graphs, and kernels that libraries load on first use
 _LARGE_GPU_BYTES = 60 * 2**30
 USUAL_LENGTH = 2048  # of a request, for dividing memory between its state and its pages
+USEFUL_CONTEXT = 2048  # a model whose memory cuts it below this hardly serves
 _FEWEST_SNAPSHOTS = 16
 _POOLING_CONTEXT = 16384  # by default; the KV cache of a model that pools is as large as its longest text
 _POOLING_STEPS = 3  # whose texts hold pages at once: the one that runs, the one that is planned, and the rest of a text

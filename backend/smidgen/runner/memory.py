@@ -9,6 +9,7 @@ import torch
 from smidgen.contracts.config import ModelConfig
 from smidgen.contracts.sampling import MAX_LOGPROBS, SamplingParams
 from smidgen.contracts.step import NO_ADAPTER, Admission, Step
+from smidgen.errors import EngineError
 from smidgen.runner.device import replicas_on
 from smidgen.runner.graphs.piecewise import driver_bytes
 from smidgen.runner.limits import (
@@ -96,8 +97,15 @@ def _spare_host_bytes(fraction: float, ranks: int) -> int:
 
 
 def size_cache(
-    runner: Runner, config: ModelConfig, *, limits: StepLimits, piecewise_sizes: list[int], device_share: float
+    runner: Runner,
+    config: ModelConfig,
+    *,
+    limits: StepLimits,
+    piecewise_sizes: list[int],
+    device_share: float,
+    least_context: int = 0,
 ) -> CacheSize:
+    """Raises if memory would cut the context below `least_context`."""
     group = runner.group
     on_gpu = runner.device.type == "cuda"
     fraction = config.memory_fraction or DEFAULT_FRACTION[runner.device.type] * device_share
@@ -124,7 +132,12 @@ def size_cache(
         config, spec, runner.layout, fitting=fitting, limits=limits, max_context=wanted, room=room + advice
     )
     if size.max_context < wanted:
-        cause = f"kv_cache_tokens is {config.kv_cache_tokens}" if config.kv_cache_tokens else room
-        cause += ". text_only would free the vision tower's memory" * bool(runner.images and not config.kv_cache_tokens)
+        if config.kv_cache_tokens:
+            cause = f"kv_cache_tokens is {config.kv_cache_tokens}"
+        elif size.max_context < least_context:
+            raise EngineError(f"out of memory: {room}")
+        else:
+            cause = room + ". text_only would free the vision tower's memory" * bool(runner.images)
+            cause += ". speculate: 0 would free the draft head's memory" * bool(runner.draft_head)
         log.warning("The context is cut from %d to %d tokens: %s.", wanted, size.max_context, cause)
     return size._replace(state_slots=slots)

@@ -1,8 +1,9 @@
 """From a config to a runner that is ready: device, kernels, weights, cache and graphs."""
 
 import contextlib
+import gc
+import logging
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
@@ -11,9 +12,10 @@ from smidgen.contracts.messages import Load, Progress, Ready
 from smidgen.errors import ConfigError, EngineError
 from smidgen.model.config_json import read_spec
 from smidgen.model.heads.choice import choose_head, most_drafts
+from smidgen.model.heads.loading import without_head
 from smidgen.model.lora import AdapterSlots
 from smidgen.model.spec import ModelSpec
-from smidgen.model.vision.families import read_vision
+from smidgen.model.vision.families import TextOnly, read_vision
 from smidgen.ranks.group import Group
 from smidgen.runner.adapters import Adapters
 from smidgen.runner.device import choose_device
@@ -23,8 +25,10 @@ from smidgen.runner.host_cache.copies import HostCache
 from smidgen.runner.host_cache.memory import check_free_memory, take_memory
 from smidgen.runner.host_cache.sizing import host_size, rank_bytes, staging_bytes
 from smidgen.runner.images.loading import NO_ROOM, load_images, log_text_only, with_room_for_an_image
+from smidgen.runner.images.steps import Images
 from smidgen.runner.kv_cache import cache_layout
 from smidgen.runner.limits import (
+    USEFUL_CONTEXT,
     CacheCosts,
     CacheSize,
     StepLimits,
@@ -39,6 +43,8 @@ from smidgen.runner.loading import Loaded, Report, load_decoder, load_draft_mode
 from smidgen.runner.memory import size_cache
 from smidgen.runner.runner import Runner
 from smidgen.runner.timing import time_prefills, time_steps
+
+log = logging.getLogger(__name__)
 
 Vet = Callable[[Load, ModelSpec, Checkpoint, torch.device], None]  # may refuse a model before a weight is read
 
@@ -68,19 +74,25 @@ def start_runner(
     ]
     quantization = checkpoint.quantization
     del checkpoint, head  # their mapped files would count as memory in use
-    draft_head = loaded[0].decoder.draft_head
-    config = config.replace(speculate=most_drafts(config, draft_head.spec if draft_head else None))
-    load = replace(load, config=config)
-    if load.draft_folder and not draft_head and group.rank == 0:
+    if load.draft_folder and not loaded[0].decoder.draft_head and group.rank == 0:
         loaded.append(load_draft_model(load, loaded[0].decoder, report))
 
     report(Progress("sizing the cache", 0, 1))
-    runner = _runner_for(load, loaded, limits)
-    runner.take_images(images)
+    runner = _all_but_the_cache(load, loaded, limits, images, report)
     del images  # the runner may have to give them up
-    if config.host_cache_mib:  # first, so that the KV cache is sized beside it
-        runner.host_cache = _host_cache_for(runner, load, report)
-    size = _allocate_cache_beside_images(runner, load, limits, report)
+    if not runner.draft_head or load.draft_folder:
+        size = _allocate_cache_beside_images(runner, load, limits, report)
+    elif beside_head := _allocate_cache_beside_own_head(runner, load, limits, report):
+        size = beside_head
+    else:
+        images = runner.images or runner.text_only
+        loaded[0] = loaded[0]._replace(decoder=without_head(loaded[0].decoder))
+        del runner
+        gc.collect()  # the head's graphs refer back to it
+        runner = _all_but_the_cache(load, loaded, limits, images, report)
+        del images
+        size = _allocate_cache_beside_images(runner, load, limits, report)
+        log.warning("The MTP head is left out, so it cannot draft: it leaves too little memory for the KV cache.")
     log_text_only(runner.text_only, group)
     if runner.host_cache:
         pages = [stack for model in runner.models for stack in model.cache_plan.stacks]
@@ -93,9 +105,21 @@ def start_runner(
     return runner, _ready(runner, loaded, quantization, size)
 
 
+def _all_but_the_cache(
+    load: Load, loaded: list[Loaded], limits: StepLimits, images: Images | TextOnly, report: Report
+) -> Runner:
+    """The KV cache is sized beside all this."""
+    runner = _runner_for(load, loaded, limits)
+    runner.take_images(images)
+    if load.config.host_cache_mib:
+        runner.host_cache = _host_cache_for(runner, load, report)
+    return runner
+
+
 def _runner_for(load: Load, loaded: list[Loaded], limits: StepLimits) -> Runner:
-    config = load.config
     decoder, *drafts = (each.decoder for each in loaded)
+    head = decoder.draft_head.spec if decoder.draft_head else None
+    config = load.config.replace(speculate=most_drafts(load.config, head))
     adapters = None
     if config.uses_adapters:
         slots = AdapterSlots(decoder.ops, decoder.lora_layers, config.adapter_slots, config.max_adapter_rank)
@@ -127,6 +151,13 @@ def _host_cache_for(runner: Runner, load: Load, report: Report) -> HostCache:
     return HostCache(size, take_memory(rank_bytes(size, own), runner.device, report), staging)
 
 
+def _allocate_cache_beside_own_head(runner: Runner, load: Load, limits: StepLimits, report: Report) -> CacheSize | None:
+    """None if there is too little room. Nobody has asked for the head, so it must not keep a model from serving."""
+    with contextlib.suppress(ConfigError, EngineError):
+        return _allocate_cache(runner, load, limits, report, least_context=USEFUL_CONTEXT)
+    return None
+
+
 def _allocate_cache_beside_images(runner: Runner, load: Load, limits: StepLimits, report: Report) -> CacheSize:
     """A model that has room only without its vision tower still serves text."""
     if runner.images:
@@ -136,14 +167,21 @@ def _allocate_cache_beside_images(runner: Runner, load: Load, limits: StepLimits
     return _allocate_cache(runner, load, limits, report)
 
 
-def _allocate_cache(runner: Runner, load: Load, limits: StepLimits, report: Report) -> CacheSize:
+def _allocate_cache(
+    runner: Runner, load: Load, limits: StepLimits, report: Report, least_context: int = 0
+) -> CacheSize:
     """With the graphs."""
     largest_step = min(limits.tokens, limits.requests * runner.decoder.max_context)
     most = piecewise_tokens_for(runner.decoder.spec, gpu_bytes_of(runner.device), runner.group.size, largest_step)
     most = runner.group.smallest(most)
     piecewise_sizes = piecewise_graph_sizes(most) if runner.model.uses_graphs else []
     size = size_cache(
-        runner, load.config, limits=limits, piecewise_sizes=piecewise_sizes, device_share=load.device_share
+        runner,
+        load.config,
+        limits=limits,
+        piecewise_sizes=piecewise_sizes,
+        device_share=load.device_share,
+        least_context=least_context,
     )
     if runner.device.type == "cuda":
         report(Progress("recording CUDA graphs", 0, 1))

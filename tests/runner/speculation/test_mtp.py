@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from queue import SimpleQueue
@@ -17,9 +18,12 @@ from transformers import AutoModelForCausalLM
 from smidgen import ModelConfig
 from smidgen.contracts.messages import Load
 from smidgen.ops import Selector
+from smidgen.plan.cards import CARDS
 from smidgen.plan.machine import Machine
 from smidgen.plan.planner import Planner, open_model
-from smidgen.runner import startup
+from smidgen.plan.report import Outcome
+from smidgen.plan.text import as_lines
+from smidgen.runner import memory, startup
 from smidgen.runner.speculation import paged_head
 from support.adapters import write_adapter
 from support.core import Core, prompt_of
@@ -246,6 +250,47 @@ def test_its_memory_is_planned_and_taken_only_where_it_drafts(request, name, key
     assert with_head.kv_bytes_per_token > without.kv_bytes_per_token
     for ready, [rank] in ((with_head, planned(folder).ranks), (without, planned(folder, **keys).ranks)):
         assert (rank.weights, rank.kv_bytes_per_token) == (ready.weight_bytes, ready.kv_bytes_per_token)
+
+
+@pytest.mark.parametrize(
+    ("keys", "spare"),
+    [
+        ({"max_context": 256, "host_cache_mib": 4, "adapter_api": True}, 0),
+        ({"quantization": "int8", "speculate": 2}, 0),
+        ({"kv_cache_tokens": None}, 2**18),  # which would only cut the context, but too far
+    ],
+)
+def test_a_model_with_no_room_for_its_head_starts_without_it(glm, caplog, keys, spare):
+    weights = []
+    paged_head_for = paged_head.PagedHead.__init__
+
+    def note_weights(head, decoder, *others):
+        parts = (decoder.draft_head.head, decoder.vocabulary.for_drafts)
+        weights.extend(weakref.ref(part) for part in parts if part)
+        paged_head_for(head, decoder, *others)
+
+    with (
+        mock.patch.object(paged_head.PagedHead, "__init__", note_weights),
+        mock.patch.object(memory, "_spare_host_bytes", lambda *_: spare if any(each() for each in weights) else 2**30),
+    ):
+        core = Core(glm[0], **keys)
+    assert "The MTP head is left out" in caplog.text and "context is cut" not in caplog.text
+    plain = Core(glm[0], **keys | {"speculate": 0})
+    assert core.loop.runner.most_drafts == keys.get("speculate", 0)  # by lookup
+    assert (core.ready.weight_bytes, core.ready.max_context) == (plain.ready.weight_bytes, plain.ready.max_context)
+    assert core.generate(PROMPT, max_tokens=4).tokens == plain.generate(PROMPT, max_tokens=4).tokens
+
+
+def test_a_plan_refuses_no_model_for_its_heads_sake(glm):
+    def planner(**keys):
+        config = ModelConfig(model=glm[0], **keys)
+        return Planner(config, Machine(CARDS["l4"]), *open_model(glm[0], config))
+
+    keys = {"kv_cache_tokens": planner(speculate=0).sizing.fitting_blocks(0.9) * 16}
+    tight, plain = planner(**keys), planner(speculate=0, **keys)
+    assert tight.refusal() is None and tight.need.least == plain.need.least
+    assert tight.plan().fits and tight.plan() == replace(plain.plan(), leaves_out_head=True)
+    assert any("not by the MTP head" in line for line in as_lines(Outcome(tight.plan())))
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,11 @@ def _wants_own_head(config: ModelConfig) -> bool:
     return config.speculate != 0 and config.draft_model is None and config.proposer == "auto"
 
 
+def without_own_head(config: ModelConfig) -> ModelConfig:
+    """As if the checkpoint had none."""
+    return config.replace(proposer="ngram") if config.speculate else config.replace(speculate=0)
+
+
 def most_drafts(config: ModelConfig, head: HeadSpec | None) -> int:
     """What `speculate` comes to."""
     if head:

@@ -37,7 +37,11 @@ def with_head(decoder: Decoder, stored: StoredHead, sites: SiteLoader, rounding:
         return replace(decoder, draft_head=LoadedHead(stored.spec, head))
     selector.fits_cuda_graphs = fitted_graphs
     log.warning("The %s is left out, so it cannot draft: %s.", stored.spec.name, cause)
-    return replace(decoder, vocabulary=decoder.vocabulary._replace(for_drafts=None))
+    return without_head(decoder)
+
+
+def without_head(decoder: Decoder) -> Decoder:
+    return replace(decoder, draft_head=None, vocabulary=decoder.vocabulary._replace(for_drafts=None))
 
 
 def _build(decoder: Decoder, stored: StoredHead, sites: SiteLoader, rounding: str | None) -> Head:
