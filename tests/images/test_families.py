@@ -3,10 +3,12 @@
 import dataclasses
 import json
 import shutil
+from unittest import mock
 
 import pytest
 from safetensors.torch import load_file
 
+from smidgen.model.decoder import Decoder
 from support import families
 from support.image_core import ImageCore, on_two_ranks
 from support.images import CONFIGS, change_json, photo
@@ -118,5 +120,7 @@ def test_on_the_gpu(tiny, family):
     dtype, tolerance = ("bfloat16", 0.15) if family.startswith("gemma") else ("float16", 0.02)
     core = ImageCore(model, device="cuda", dtype=dtype, max_step_tokens=48)
     assert core.loop.runner.model.uses_graphs
-    for _ in ("computed", "from the cache"):
-        core.check(cases_for(model), tolerance)
+    with mock.patch.object(Decoder, "forward", autospec=True, side_effect=Decoder.forward) as launched:
+        for _ in ("computed", "from the cache"):
+            core.check(cases_for(model), tolerance)
+    assert any(call.args[1].images for call in launched.call_args_list) == core.loop.ready.images.is_bidirectional

@@ -61,7 +61,7 @@ class ForwardBatch:
     caches: Sequence[LayerCache]  # one for each of `ModelSpec.caches`; the tokens' keys and values are written to them
     rope_positions: torch.Tensor | None = None  # rows of the rope tables, where those are not the positions
     embeddings: torch.Tensor | None = None  # in place of those of the tokens, scaled as the model scales its own
-    images: ImageBatch | None = None  # never in a graph
+    images: ImageBatch | None = None
     lora: LoraBatch | None = None
     taps: tuple[int, ...] = ()  # the layers whose inputs are wanted
     # Takes the place of each mixer's core. Piecewise graphs are cut there.

@@ -55,4 +55,4 @@ class ImageBatch:
         order = torch.arange(pairs, device=self.places.device)
         _, rows, columns = self.rope_sections
         axes = order % 3
-        return axes * (order < 3 * torch.where(axes == 1, rows, columns))
+        return axes * (order < 3 * ((axes == 1) * rows + (axes == 2) * columns))

@@ -10,6 +10,7 @@ from smidgen.model.decoder import Decoder
 from smidgen.model.forward import Cut, ForwardBatch, Hidden, LayerCache, Recurrent
 from smidgen.model.images import ImageBatch
 from smidgen.model.lora import LoraBatch
+from smidgen.model.vision.spec import VisionSpec
 from smidgen.ops import Accepted, PagedBatch, Plan, Span, StateBatch
 from smidgen.runner.adapters import Adapters
 from smidgen.runner.attention_plans import AttentionPlanner
@@ -18,6 +19,7 @@ from smidgen.runner.graphs.decode import DecodeGraphs, DecodeSizes
 from smidgen.runner.graphs.piecewise import PiecewiseGraphs
 from smidgen.runner.graphs.planned import PlannedGraphs, planned_graph_sizes
 from smidgen.runner.graphs.recording import GraphInputs, Recorder
+from smidgen.runner.images.graph_inputs import ImageInputs, image_graph_sizes
 from smidgen.runner.kv_cache import CachePlan
 from smidgen.runner.rows import Rows
 from smidgen.runner.states import StatePlan
@@ -46,6 +48,7 @@ class PagedModel:
         self.has_rope_offsets = (
             bool(rows.short_context) and rows.short_context == decoder.spec.short_context
         )  # likewise
+        self.vision: VisionSpec | None = None  # likewise, if steps with its images are to be recorded
         # A graph pads its step, so either all ranks use them or none.
         group = decoder.group
         self.uses_graphs = bool(group.smallest(int(decoder.ops.fit_cuda_graphs and group.fits_cuda_graphs)))
@@ -56,6 +59,7 @@ class PagedModel:
         self._decode_graphs: DecodeGraphs | None = None
         self._planned_graphs: PlannedGraphs | None = None
         self._piecewise_graphs: PiecewiseGraphs | None = None
+        self._image_graphs: tuple[PiecewiseGraphs, ImageInputs] | None = None
         self.tokens = self._no_prefills  # of the last batch, as they were amended
 
     def allocate_cache(
@@ -65,6 +69,7 @@ class PagedModel:
         self._decode_graphs = None
         self._planned_graphs = None
         self._piecewise_graphs = None
+        self._image_graphs = None
         self.pages = self.cache_plan.allocate(blocks, self._device)
         states = self.state_plan.allocate(state_slots, self._device)
         self._tensors = [states.get(layer) or (self.pages[layer],) for layer in range(len(states) + len(self.pages))]
@@ -77,6 +82,8 @@ class PagedModel:
             self._piecewise_graphs = PiecewiseGraphs(
                 self._around_cores, self.decoder, recorder, sizes=piecewise_sizes, taps=len(self.taps)
             )
+        if piecewise_sizes and self.vision:
+            self._image_graphs = self._record_images(self.vision, recorder, image_graph_sizes(piecewise_sizes))
         decoding = decode_sizes.independent + decode_sizes.verifying
         if self.planner and (sizes := planned_graph_sizes(decoding, piecewise_sizes if is_whole else [])):
             self._planned_graphs = PlannedGraphs(
@@ -114,9 +121,10 @@ class PagedModel:
         caches = self._caches(paged, states)
         slots = batch.adapter_slots
         lora = self._adapters.for_layers(slots) if self._adapters and slots else None
-        if self._piecewise_graphs and self._piecewise_graphs.fits(count) and not batch.images:
+        graphs = self._filled_image_graphs(batch.images, count) if batch.images else self._piecewise_graphs
+        if graphs and graphs.fits(count):
             with_lora = [cache._replace(lora=lora) for cache in caches] if lora else caches
-            return self._piecewise_graphs.run(tokens, with_lora, slots)
+            return graphs.run(tokens, with_lora, slots)
         return self._run(tokens, caches, lora, images=batch.images)
 
     def absorb(self, accepted: Accepted) -> None:
@@ -139,6 +147,25 @@ class PagedModel:
             self.tokens = plain.tokens
             return plain.run(batch)
         return None
+
+    def _record_images(
+        self, vision: VisionSpec, recorder: Recorder, sizes: list[int]
+    ) -> tuple[PiecewiseGraphs, ImageInputs]:
+        images = ImageInputs(vision, sizes[-1], self.decoder.ops.target.dtype, self._device)
+
+        def around_cores(inputs: GraphInputs, lora: LoraBatch | None, cut: Cut) -> Hidden:
+            caches = self._all_decoding(inputs.positions, inputs.rows, False)
+            return self._run(inputs.tokens, caches, lora, cut, images.to_record(len(inputs.tokens)))
+
+        return PiecewiseGraphs(around_cores, self.decoder, recorder, sizes=sizes, taps=len(self.taps)), images
+
+    def _filled_image_graphs(self, images: ImageBatch, tokens: int) -> PiecewiseGraphs | None:
+        if not self._image_graphs:
+            return None
+        graphs, inputs = self._image_graphs
+        if graphs.fits(tokens):
+            inputs.fill(images)
+        return graphs
 
     def _shifted(self, positions: torch.Tensor, shift_rows: torch.Tensor) -> torch.Tensor:
         return positions + self._rows.accepted.index_select(0, shift_rows)

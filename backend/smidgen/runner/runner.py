@@ -116,6 +116,8 @@ class Runner:
         else:
             self.images = None
             self.text_only = images
+        is_causal = self.images and not self.images.spec.images.is_bidirectional  # or the cores would need its blocks
+        self.model.vision = self.images.spec if self.images and is_causal else None
         if self.adapters:
             encoder = self.images.encoder if self.images else None
             self.adapters.for_tower = encoder.adapters if encoder else None

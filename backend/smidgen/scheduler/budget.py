@@ -92,7 +92,7 @@ class Budget:
 
     def _best_within(self, limit: DelayLimit, start: int, cuts: list[int]) -> int:
         """The largest size that keeps to the limit, unless one that is not much smaller takes less for each token."""
-        fitting = cuts[: bisect_right(cuts, 0, lo=1, key=lambda size: self._excess(limit, start, size))]
+        fitting = cuts[: bisect_right(cuts, 0.0, lo=1, key=lambda size: self._excess(limit, start, size))]
         rates = {size: self._added(limit, size) / (size - self._decoded) for size in fitting if 2 * size > fitting[-1]}
         enough = (1 + _LEAST_GAIN) * min(rates.values())
         return max(size for size, rate in rates.items() if rate <= enough)

@@ -26,7 +26,7 @@ class Qwen2(Family):
 
 
 class Qwen3(Qwen2):
-    architecture = ("Qwen3ForCausalLM",)
+    architecture: ClassVar[tuple[str, ...]] = ("Qwen3ForCausalLM",)
     head_dim: PositiveInt | None = 128
     attention_bias: bool = False
 
@@ -35,7 +35,7 @@ class Qwen3(Qwen2):
 
 
 class Qwen3Moe(Qwen3):
-    architecture = ("Qwen3MoeForCausalLM",)
+    architecture: ClassVar[tuple[str, ...]] = ("Qwen3MoeForCausalLM",)
     intermediate_size: PositiveInt = 6144
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = None

@@ -186,13 +186,14 @@ class Attention:
         if self._kernels.rope_and_attend and cache.batch.distinct_rows:
             return self._kernels.rope_and_attend(*of_rope, self._scoring)
         queries = self._kernels.rope_and_store(*of_rope)
-        if batch.images:
+        if batch.images and not batch.cut:
             return self._attend_with_images(queries, batch.images, cache)
         return batch.cut(self, (queries,)) if batch.cut else self.core((queries,), cache)
 
     def _attend_with_images(self, queries: torch.Tensor, images: ImageBatch, cache: LayerCache) -> torch.Tensor:
         attended = self.core((queries,), cache)
-        of_attention = (queries, *cache.tensors, self._cache_scales, cache.batch, self._scoring)
+        [pages] = cache.tensors
+        of_attention = (queries, pages, self._cache_scales, cache.batch, self._scoring)
         for block in images.windowed_blocks if self._is_windowed else images.full_blocks:
             attended[block.places] = block.attend(self._kernels.attend, *of_attention)
         return attended
