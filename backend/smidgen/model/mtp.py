@@ -1,6 +1,6 @@
 """Multi-token prediction (MTP): one more layer of the model's own kind, which its checkpoint comes with."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -41,7 +41,7 @@ class _OuterTensors(NamedTuple):
 class MtpSpec(HeadSpec):
     names: MtpNames
     layer: LayerSpec
-    is_declared: bool  # config.json says that the files have it
+    is_declared: bool = field(compare=False)  # config.json says that the files have it, so their lack is logged
 
     @classmethod
     def of(cls, names: MtpNames, layer: LayerSpec, *, hidden_size: int, norm: NormSpec, is_declared: bool) -> Self:
