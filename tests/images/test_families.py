@@ -77,6 +77,16 @@ def test_a_preempted_request_encodes_again_what_the_cache_has_lost(tiny, family,
     assert core.loop.scheduler.stats().preemptions and core.encoded > 6
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_prompts_that_take_turns_encode_their_images_once_though_the_cache_holds_one(tiny, device):
+    model = tiny("qwen3-vl")
+    dtype, tolerance = ("float32", 1e-4) if device == "cpu" else ("float16", 0.02)
+    core = ImageCore(model, device=device, dtype=dtype, image_cache_mib=0, max_step_tokens=16)
+    core.tenants = iter("abc")
+    core.check([(model.placeholder, [photo(64, 64, seed)]) for seed in range(3)], tolerance)
+    assert core.encoded == 3 and not core.encoder._cache._on_host
+
+
 @pytest.mark.parametrize("has_draft_model", [False, True])
 def test_drafts_after_images(tiny, has_draft_model):
     model = tiny("qwen3-vl")

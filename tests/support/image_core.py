@@ -49,6 +49,7 @@ class ImageCore:
         self.prompts.start(ready, tokenizer, load.config)
         self._ids = itertools.count()
         self.encoded = 0  # images
+        self.tenants = itertools.repeat("")  # of the coming requests
         if self.loop.runner.images:
             self.encoder = self.loop.runner.images.encoder
             self.encoder.tower.register_forward_hook(self._count)
@@ -83,7 +84,7 @@ class ImageCore:
             images = self.prompts.placed(request) if request.images else ()
             sampling = request.sampling
             submit = Submit(number, request.prompt_ids, sampling, sampling.max_tokens, frozenset(), adapter)
-            self.loop.submit(replace(submit, images=images), deliver)
+            self.loop.submit(replace(submit, images=images, tenant=next(self.tenants)), deliver)
         while not self.loop.scheduler.is_idle:
             self.loop.turn(deliver)
         return list(answers.values())

@@ -111,7 +111,7 @@ class Images:
         if self.encoder:
             parts = features.split([each.tokens.stop - each.tokens.start for each in wanted])
             for part, (image, row, tokens) in zip(parts, wanted, strict=True):
-                part.copy_(self.encoder.features(image, row)[tokens])
+                part.copy_(self.encoder.features(image, row, tokens))
         self._group.broadcast(features)
         return features
 
