@@ -56,7 +56,7 @@ def png_of_zeros(side):
 
 
 FILES = {
-    **{f"JPEG turned by {tag}": turned("JPEG", tag) for tag in (3, 5, 6, 8)},
+    **{f"JPEG turned by {tag}": turned("JPEG", tag) for tag in range(9)},
     "PNG turned": turned("PNG", 6),
     "WebP turned": turned("WEBP", 6),
     "CMYK": saved(PHOTO.convert("CMYK"), "JPEG"),
@@ -99,6 +99,13 @@ def test_every_form_of_one_file_is_one_image(core, tmp_path):
     first, *others, from_pil = core.prepared(PLACEHOLDER * 8, [*forms, PHOTO]).images
     assert all(image is first for image in others) and from_pil.rgb == first.rgb
     assert core.prepared(PLACEHOLDER, [PNG], cache_salt="another").images[0].key != first.key
+
+
+def test_a_turned_photo_with_another_tag_of_the_wrong_type(core):
+    tags = struct.pack(">HHIHH", 0x112, 3, 1, 6, 0) + struct.pack(">HHI4s", 0x11A, 2, 3, b"72")  # a resolution as text
+    odd = saved(PHOTO, "JPEG", exif=b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + tags + bytes(4))
+    first, second = core.prepared(PLACEHOLDER * 2, [odd, turned("JPEG", 6)]).images
+    assert (first.grid, first.rgb) == (second.grid, second.rgb)
 
 
 def test_a_callers_pil_image_is_turned_and_left_as_it_was(core):

@@ -5,13 +5,23 @@ import io
 import warnings
 from collections.abc import Iterator
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
 from smidgen.errors import InvalidRequest
 
 # Pillow reads dozens more, some through other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 _LONGEST_SIDE = 2**16  # resizing takes memory by the side, however thin the image
+# By the rotation tag. Pillow's exif_transpose also writes the other tags anew, and fails on some cameras' odd ones.
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 # max_image_pixels takes the place of Pillow's own limit.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -41,8 +51,11 @@ def check_size(image: Image.Image, most_pixels: int) -> None:
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Of its first frame. It may change `image`. Transparency is dropped, so the colours beneath it show."""
     with _refusing_damage():
-        ImageOps.exif_transpose(image, in_place=True)
-        image.info.pop("transparency", None)  # or Pillow warns of some palettes
+        image.load()
+        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        image.info.clear()  # or it could be turned twice, and Pillow would warn of some palettes' transparency
+        if turn is not None:
+            image = image.transpose(turn)
         return image if image.mode == "RGB" else image.convert("RGB")
 
 
