@@ -66,6 +66,7 @@ def test_a_tokenizer_needs_no_torch(tiny_llama):
 import sys, pathlib
 from smidgen.engine.text import tokenizer
 tokenizer.keep_torch_from_transformers()
+import transformers.models.qwen2_vl.image_processing_pil_qwen2_vl
 print(tokenizer.Tokenizer(pathlib.Path({str(tiny_llama)!r})).encode("ab")[-2:], "torch" in sys.modules)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

@@ -181,9 +181,9 @@ def keep_torch_from_transformers() -> None:
     """For a process that wants only tokenizers of it. transformers otherwise imports torch, which takes seconds."""
     if "torch" in sys.modules:
         return
-    logger = logging.getLogger("transformers")
+    # It says so now, and again when an image processor is imported.
+    logging.getLogger("transformers").addFilter(lambda record: "PyTorch was not found" not in str(record.msg))
     sys.modules["torch"] = None  # type: ignore[assignment]
-    logger.disabled = True  # it warns that torch is absent
     try:
         with contextlib.suppress(Exception):  # loading a tokenizer will say what is wrong
             from transformers.utils import is_torch_available
@@ -191,7 +191,6 @@ def keep_torch_from_transformers() -> None:
             is_torch_available()  # it keeps the answer
     finally:
         del sys.modules["torch"]
-        logger.disabled = False
 
 
 def _check_unicode(text: str) -> None:
