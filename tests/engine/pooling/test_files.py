@@ -77,6 +77,24 @@ def test_a_key_that_does_not_fit_is_named(tmp_path, config, cause):
         read(poolers.write_embedder(tmp_path), **config)
 
 
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"auto_map": {"AutoModel": "modeling_qwen.Qwen2Model"}}, "code of its own for AutoModel.*is_causal: true"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
+        ({"is_causal": False}, "is_causal"),
+    ],
+)
+def test_a_decoder_that_may_have_dropped_its_mask_is_refused(tmp_path, keys, cause):
+    source = poolers.write_embedder(tmp_path) / "config.json"
+    plain = json.loads(source.read_text())
+    write_json(source, plain | keys)
+    with pytest.raises(CheckpointError, match=cause):
+        read_spec(tmp_path, ModelConfig(model=tmp_path))
+    write_json(source, plain | keys | {"is_causal": True, "use_bidirectional_attention": False})
+    assert read_spec(tmp_path, ModelConfig(model=tmp_path)).pooling
+
+
 def test_what_a_start_refuses(started, tmp_path):
     embedder = poolers.write_embedder(tmp_path / "embedder")
     (embedder / "modules.json").unlink()

@@ -70,6 +70,7 @@ def read_pooling(folder: Path, config: ModelConfig) -> Pooling | None:
     _check_config(config, pooling)
     if pooling is None:
         return None
+    _check_causal(model, pooling)
     if config.score_tokens:
         *false, true = config.score_tokens
         pooling = replace(pooling, head=LogitScore(true, next(iter(false), None)))
@@ -88,6 +89,20 @@ def _check_config(config: ModelConfig, pooling: Pooling | None) -> None:
     for key in _NEEDLESS_KEYS:
         if getattr(config, key) not in (None, 0, "none"):
             raise ConfigError(f"{key} is for a model that generates, and this one's task is {pooling.task}")
+
+
+def _check_causal(model: _Keys, pooling: Pooling) -> None:
+    """Some embedders call themselves a decoder, and drop its mask in their own code. Their vectors would look sound."""
+    if model.values.get("use_bidirectional_attention") is True:
+        raise CheckpointError(f"{model.source}: use_bidirectional_attention is true, and only causal models are served")
+    loaded_as = f"AutoModel{CLASSIFIER_SUFFIX}" if isinstance(pooling.head, ScoreHead) else "AutoModel"
+    code = model.values.get("auto_map")
+    has_own_code = isinstance(code, dict) and loaded_as in code and not isinstance(pooling.head, LogitScore)
+    if has_own_code and model.values.get("is_causal") is None:  # the family refuses false
+        raise CheckpointError(
+            f"{model.source}: auto_map names code of its own for {loaded_as}, which is never run. In such a model it "
+            "often makes attention bidirectional, which is not supported. If it does not, put is_causal: true there"
+        )
 
 
 def _of_causal_model(config: ModelConfig) -> Pooling | None:
