@@ -88,6 +88,7 @@ def test_engine_arguments_give_the_same_config_as_our_keys(read, caplog):
         ({"speculative_model": "[ngram]", "num_speculative_tokens": "4"}, {"speculate": 4, "proposer": "ngram"}),
         ({"speculative_config": {"method": "qwen3_next_mtp", "num_speculative_tokens": 2}}, {"speculate": 2}),
         ({"speculative_config": DRAFT | {"method": "mtp", "model": "org/v1"}}, {"speculate": 2}),
+        ({"speculative_config": DRAFT | {"model": "org/v1"}}, {"speculate": 2}),
         ({"speculative_config": DRAFT | {"method": "dspark"}}, {"speculate": 2, "draft_model": "o/d"}),
         ({"speculative_config": {"model": "o/EAGLE3-8B"}}, {"draft_model": "o/EAGLE3-8B"}),
         ({"speculative_config": DRAFT}, {"speculate": 2, "draft_model": "o/d"}),
@@ -118,7 +119,7 @@ def test_speculation_caches_and_replicas(read, caplog, arguments, keys):
 )
 def test_speculation_that_we_cannot_follow_is_left_out_with_a_warning(read, caplog, arguments, cause):
     assert keys_of(read(**arguments)) == keys_of(ModelConfig(model="org/v1"))
-    assert re.search(f"WARNING .*{cause}.* served without speculation", caplog.text)
+    assert re.search(f"WARNING .*{cause}.* served without it", caplog.text)
 
 
 @pytest.mark.parametrize(

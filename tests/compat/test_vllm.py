@@ -203,7 +203,7 @@ def test_variables(tmp_path, monkeypatch):
 def test_a_head_of_another_kind_is_left_out_and_the_log_says_so(flags):
     assert meaning(f"serve a/b {flags}") == meaning("serve a/b")
     [note] = start_of(f"serve a/b {flags}").notes
-    assert re.search("by (eagle is not supported|mtp is supported only).* served without speculation", note)
+    assert re.search("by (eagle is not supported|mtp is supported only).* served without it", note)
 
 
 @pytest.mark.parametrize(

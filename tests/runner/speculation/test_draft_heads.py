@@ -1,6 +1,8 @@
 """EAGLE-3, DFlash and DSpark. A wrongly wired head gives no wrong text, so their own logits are checked too."""
 
 import json
+import os
+import pickle
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -196,6 +198,21 @@ def test_a_head_in_a_pickle_as_eagles_authors_publish_it(tmp_path):
         torch.save(content, head / "pytorch_model.bin")
         with pytest.raises(CheckpointError, match=f"^draft_model: .*{said}"):
             speculating(MODEL, head, **SMALL)
+
+
+@pytest.mark.parametrize("save", [torch.save, lambda content, path: path.write_bytes(pickle.dumps(content, 2))])
+def test_a_pickle_runs_no_code(tmp_path, monkeypatch, save):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    head = copy_of("eagle3-authors", tmp_path)
+    (head / "model.safetensors").unlink()
+    save({"fc.weight": MakesAFolder()}, head / "pytorch_model.bin")
+    with pytest.raises(CheckpointError, match="holds more than tensors"):
+        planned(head)
+    assert not (tmp_path / "made").exists()
 
 
 def test_a_head_needs_no_tokenizer():

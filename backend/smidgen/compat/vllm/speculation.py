@@ -37,7 +37,7 @@ def speculation(value: Any, given: Arguments) -> Effect:
     try:
         return _followed(_settings(given), given.get("model"))
     except ConfigError as error:
-        return no_effect(f"{error}. The model is served without speculation, and gives the same answers")
+        return no_effect(f"{error}. The model is served without it, and gives the same answers")
 
 
 def _settings(given: Arguments) -> dict[str, Any]:
@@ -51,7 +51,8 @@ def _settings(given: Arguments) -> dict[str, Any]:
 def _followed(settings: dict[str, Any], served: Any) -> Effect:
     model = settings.pop("model", None)
     count = settings.pop("num_speculative_tokens", None)
-    method = str(settings.pop("method", None) or _method_for(str(model)))
+    implied = "mtp" if model and model == served else _method_for(str(model))
+    method = str(settings.pop("method", None) or implied)
     if "revision" in settings and model and model != served and not is_written_as_path(str(model)):
         model = f"{model}@{settings.pop('revision')}"
     if method == "mtp" or method.endswith("_mtp"):
