@@ -47,6 +47,8 @@ def test_the_logits_of_the_head_and_the_model_equal_those_of_transformers(tmp_pa
     texts = [prompt + answer.tokens for (prompt, _), answer in zip(REQUESTS, answers, strict=True)]
     errors = sorted(errors_of(passes[::5], reference, texts))
     assert errors[int(share * len(errors))] < 2 * LIMITS["float16"], errors
+    if family == "qwen3.5":  # it has no experts to tip, so not one pass may be wrong
+        assert errors[-1] < 0.1
     for (prompt, _), answer, text in zip(REQUESTS, answers, texts, strict=True):
         logprobs = reference.model(torch.tensor([text[:-1]]), use_cache=False).logits[0].log_softmax(1)
         gaps = (logprobs[len(prompt) - 1 :][range(20), answer.tokens] - torch.tensor(answer.logprobs)).abs().tolist()
