@@ -18,6 +18,7 @@ from smidgen.errors import InvalidRequest
 from smidgen.plan.cards import CARDS
 from smidgen.plan.machine import Machine
 from smidgen.plan.planner import Planner, open_model
+from smidgen.plan.shares import Need, divide
 from smidgen.runner import memory, startup
 from smidgen.tools.bench.compared_models import COMPARED_MODELS
 from smidgen.tools.bench.tower_checkpoint import TOWER, write_with_tower
@@ -77,7 +78,8 @@ def test_text_only_loads_no_tower(tiny):
         core.prepared("<image>", [IMAGE])
 
 
-def test_a_model_with_room_only_for_text_gives_up_its_tower(tiny):
+@pytest.mark.parametrize("spare", [0, 2**18], ids=["no cache", "a short context"])
+def test_a_model_with_room_only_for_text_gives_up_its_tower(tiny, spare):
     towers = []
     take_images = startup.Runner.take_images
 
@@ -88,11 +90,25 @@ def test_a_model_with_room_only_for_text_gives_up_its_tower(tiny):
 
     with (
         mock.patch.object(startup.Runner, "take_images", note_tower),
-        mock.patch.object(memory, "_spare_host_bytes", lambda *_: 0 if towers[0]() is not None else 2**30),
+        mock.patch.object(memory, "_spare_host_bytes", lambda *_: spare if towers[0]() is not None else 2**30),
     ):
-        core = ImageCore(tiny("qwen3-vl"), adapter_api=True)
+        core = ImageCore(tiny("qwen3-vl"), adapter_api=True, kv_cache_tokens=None)
     core.check([("Only text", [])])
-    assert "too little memory" in core.prompts.refusal
+    assert "too little memory" in core.prompts.refusal and core.loop.ready.max_context == 512
+
+
+def test_a_tower_takes_no_room_that_another_model_needs_and_the_plan_says_what_to_do(tiny):
+    config = ModelConfig(model=str(tiny("qwen3-vl").folder), image_cache_mib=20 * 1024)
+    planner = Planner(config, Machine(CARDS["h100"]), *open_model(tiny("qwen3-vl").folder, config))
+    need = planner.need
+    assert 0.25 < need.optional < need.likely < 0.3
+
+    def shares(other):
+        return divide({"first": need, "second": Need(other, other)}, {}, 1, "a GPU").shares
+
+    assert shares(0.9)["second"] >= 0.9 and shares(0.9)["first"] >= need.likely - need.optional
+    assert shares(0.7)["second"] >= 0.7 and shares(0.7)["first"] >= need.likely
+    assert any("text_only" in line for line in planner.plan(0.1).advice)
 
 
 def test_settings_as_transformers_5_saves_them_and_a_limit_on_tokens(tiny, tmp_path):

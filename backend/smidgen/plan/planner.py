@@ -30,6 +30,7 @@ _DEGREES = (*range(2, 9), 12, 16, 24, 32)  # that are tried as advice
 _HALVINGS = (1, 2, 3, 4, 64)  # of host_cache_mib; the last leaves none
 _REQUEST_LENGTHS = (1024, 4096, 32768)
 _SMALLER_STEPS = ((256, 2048), (64, 1024), (16, 256))  # requests and tokens
+_SMALLER_IMAGES = (4096, 1024)  # in tokens
 _HIGHEST_FRACTION = {"cuda": 0.95, "cpu": 0.8}
 
 
@@ -81,7 +82,10 @@ class Planner:
     @property
     def need(self) -> Need:
         need = self.sizing.need
-        return replace(need, least=self._without_own_head.need.least) if self._without_own_head else need
+        if not self._without_own_head:
+            return need
+        headless = self._without_own_head.need
+        return replace(need, least=headless.least, optional=need.likely - headless.likely + headless.optional)
 
     def plan(self, device_share: float = 1) -> Plan:
         sizing = self.sizing
@@ -168,6 +172,7 @@ class Planner:
         smaller_host_caches = [
             {"host_cache_mib": config.host_cache_mib >> n} for n in _HALVINGS if config.host_cache_mib
         ]
+        smaller_images = [*({"max_image_tokens": tokens} for tokens in _SMALLER_IMAGES), {"text_only": True}]
         ladders: list[list[dict[str, Any]]] = [
             [self._fitting_cache_keys(fraction)],
             smaller_host_caches,
@@ -177,6 +182,7 @@ class Planner:
                 for size, most in _SMALLER_STEPS
                 if size < sizing.limits.requests
             ],
+            smaller_images if sizing.takes_images else [],
             [{"quantization": name} for name in ("int8", "int4") if self._model.can_be_quantized],
             [{"tensor_parallel": size} for size in _DEGREES if size > config.tensor_parallel and machine.card],
         ]

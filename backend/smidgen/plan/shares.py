@@ -11,6 +11,7 @@ class Need:
     least: float  # with less, it surely fails
     likely: float  # with this it should run, with a short context
     most: float = 1  # it has no use for more
+    optional: float = 0  # of `likely`: for a vision tower or an MTP head, which it leaves out if it must
 
 
 @dataclass
@@ -23,7 +24,7 @@ def divide(needs: Mapping[str, Need | None], stated: Mapping[str, float], defaul
     """`stated` are the models that have a memory_fraction. The others get the `default` part of what those leave.
 
     Each gets what it needs and an equal part of the rest, as far as it has a use for that. One whose need is unknown
-    gets an equal part of the whole. Where not all fit, the first ones do.
+    gets an equal part of the whole. Where not all fit, the first ones do, and none makes way for what is optional.
     """
     division = Division()
     left = 1 - sum(stated.values())
@@ -48,9 +49,13 @@ def divide(needs: Mapping[str, Need | None], stated: Mapping[str, float], defaul
             )
             continue
         planned.append(name)
-        given[name] = min(need.likely, left)
+        given[name] = min(need.likely - need.optional, left)
         left -= given[name]
         left_at_best -= need.least
+    for name, need in needs.items():
+        if need and name in planned and need.optional <= left:
+            given[name] += need.optional
+            left -= need.optional
     room = {name: max(need.most - given[name], 0) for name, need in needs.items() if need and name in planned}
     for served, name in enumerate(sorted(planned, key=room.__getitem__)):
         extra = left / (len(planned) - served)

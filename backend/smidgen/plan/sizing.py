@@ -78,6 +78,7 @@ class _Rank:
     costs: CacheCosts
     counted: int  # of its bytes, against memory_fraction
     least: int  # of those, what is beyond doubt
+    for_images: int = 0  # of those too
 
 
 class Sizing:
@@ -95,6 +96,7 @@ class Sizing:
         self.memory = machine.memory
         self.context = wanted_context(config, spec)
         vision = read_vision(config, spec, model.checkpoint.tensors)
+        self.takes_images = isinstance(vision, VisionSpec)
         self.limits = with_room_for_an_image(step_limits_for(config, spec, card.memory if card else None), vision)
         self.layout = cache_layout(
             spec, self.context, ranks=config.tensor_parallel, has_draft_model=bool(draft), has_head=bool(head)
@@ -182,8 +184,10 @@ class Sizing:
     def need(self) -> Need:
         least = max(rank.least + self._least_bytes(rank, PAGE_SIZE) for rank in self._ranks)
         likely = max(rank.counted + self._least_bytes(rank, USEFUL_CONTEXT) for rank in self._ranks)
+        for_text = max(rank.counted - rank.for_images + self._least_bytes(rank, USEFUL_CONTEXT) for rank in self._ranks)
         per_byte = self._sharers / self.memory
-        need = Need(least * per_byte, _SHARING_MARGIN * likely * per_byte)
+        with_margin = _SHARING_MARGIN * per_byte
+        need = Need(least * per_byte, likely * with_margin, optional=(likely - for_text) * with_margin)
         if not self._spec.pooling:
             return need
         most = max(rank.counted + self._most_bytes(rank) for rank in self._ranks)
@@ -199,7 +203,7 @@ class Sizing:
             images += vision.reserved_bytes(self.context, dtype, rank.plan.workspace)
             counted = images
         plan = replace(rank.plan, weights=rank.plan.weights + tower, images=images)
-        return replace(rank, plan=plan, counted=rank.counted + tower + counted)
+        return replace(rank, plan=plan, counted=rank.counted + tower + counted, for_images=tower + counted)
 
     def _add_host_cache(self) -> None:
         of_all = CacheCosts(sum(rank.costs.block for rank in self._ranks), sum(rank.costs.slot for rank in self._ranks))

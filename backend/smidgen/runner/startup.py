@@ -162,7 +162,7 @@ def _allocate_cache_beside_images(runner: Runner, load: Load, limits: StepLimits
     """A model that has room only without its vision tower still serves text."""
     if runner.images:
         with contextlib.suppress(ConfigError, EngineError):
-            return _allocate_cache(runner, load, limits, report)
+            return _allocate_cache(runner, load, limits, report, least_context=USEFUL_CONTEXT)
         runner.take_images(NO_ROOM)
     return _allocate_cache(runner, load, limits, report)
 
