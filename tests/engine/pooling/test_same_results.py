@@ -21,7 +21,7 @@ def sigmoid(scores):
 
 
 def test_an_embedder_alone_in_a_batch_and_from_the_prefix_cache(started, tmp_path):
-    engine = started(poolers.write_embedder(tmp_path))
+    engine = started(poolers.write_embedder(tmp_path), prefix_cache=True)
     assert least_cosine([engine.embed(text, cache_salt="alone") for text in TEXTS], recorded("embedder")) > 0.9999
     assert engine.embed(TEXTS) == close_to(recorded("embedder"))
     assert engine.stats().prefix_hit_tokens == 0
@@ -41,12 +41,14 @@ def test_in_small_chunks_and_a_tight_cache(started, tmp_path, mode):
     folder = poolers.write_embedder(tmp_path) if mode == "embedder" else poolers.write_projected(tmp_path, mode)
     engine = started(folder, max_step_tokens=23, max_batch_size=2, kv_cache_tokens=272)
     assert engine.embed(TEXTS * 2) == close_to(np.tile(recorded(mode), (2, 1)))
+    assert engine.stats().prefix_hit_tokens == 0
 
 
 @pytest.mark.parametrize("is_chunked", [False, True])
 def test_a_reranker_as_it_is_uploaded(started, tmp_path, is_chunked):
     engine = started(poolers.write_reranker(tmp_path), max_step_tokens=61 if is_chunked else 2048)
     assert engine.rerank(QUERY, TEXTS) == close_to(recorded("reranker"))
+    assert engine.stats().prefix_hit_tokens > 0
     assert engine.rerank(QUERY, TEXTS[0], use_activation=True) == close_to(sigmoid(recorded("reranker")[0]))
     assert engine.rerank(QUERY, TEXTS, instruction=INSTRUCTION) == close_to(recorded("instructed"))
     assert engine.rerank(QUERY, TEXTS[-1:], truncate_prompt_tokens=400) == close_to(recorded("400 tokens"))

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from smidgen.contracts.config import ModelConfig
+
 PoolingTask = Literal["embed", "rerank", "classify"]
 Task = Literal["generate", PoolingTask]
 PoolingMode = Literal["lasttoken", "mean", "weightedmean", "cls"]  # under the names of sentence-transformers
@@ -66,6 +68,11 @@ class Pooling:
     def needs_every_token(self) -> bool:
         """The prefix cache keeps no hidden states, so it is of no use then."""
         return self.mode != "lasttoken"
+
+    def uses_prefix_cache(self, config: ModelConfig) -> bool:
+        """Texts to embed seldom begin alike, and naming their pages would be half of the scheduler's work."""
+        is_useful = self.task != "embed" or bool(config.model_fields_set & {"prefix_cache", "host_cache_mib"})
+        return config.prefix_cache and is_useful and not self.needs_every_token
 
     def weight_count(self, hidden_size: int) -> int:
         """Of all that follows the decoder."""
