@@ -42,7 +42,7 @@ class Loop:
             self.runner.layout,
             self.runner.blocks,
             state_slots=self.runner.state_slots,
-            prefix_cache=load.config.prefix_cache and not (pooling and pooling.needs_every_token),
+            prefix_cache=pooling.uses_prefix_cache(load.config) if pooling else load.config.prefix_cache,
             host=self.runner.host_cache.size if self.runner.host_cache else None,
         )
         self.scheduler = Scheduler(
