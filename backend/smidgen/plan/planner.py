@@ -172,7 +172,7 @@ class Planner:
         smaller_host_caches = [
             {"host_cache_mib": config.host_cache_mib >> n} for n in _HALVINGS if config.host_cache_mib
         ]
-        smaller_images = [*({"max_image_tokens": tokens} for tokens in _SMALLER_IMAGES), {"text_only": True}]
+        smaller_images = [{"max_image_tokens": tokens} for tokens in _SMALLER_IMAGES]
         ladders: list[list[dict[str, Any]]] = [
             [self._fitting_cache_keys(fraction)],
             smaller_host_caches,
@@ -182,7 +182,7 @@ class Planner:
                 for size, most in _SMALLER_STEPS
                 if size < sizing.limits.requests
             ],
-            smaller_images if sizing.takes_images else [],
+            [*smaller_images, {"text_only": True}] if sizing.takes_images else [],
             [{"quantization": name} for name in ("int8", "int4") if self._model.can_be_quantized],
             [{"tensor_parallel": size} for size in _DEGREES if size > config.tensor_parallel and machine.card],
         ]
