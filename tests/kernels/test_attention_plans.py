@@ -83,6 +83,19 @@ def test_each_token_gets_each_key_once(in_a_graph):
             assert all(len(each) <= length for each, length in zip(plan.lists, lengths, strict=True))
 
 
+@pytest.mark.parametrize("prefills", [[], [3072], [3] * 1024], ids=["none", "one", "many"])
+def test_the_largest_graph_has_room_for_a_full_batch_in_prefixes_that_nest_deeper_than_spans_do(prefills):
+    widths = {1024: 30_000, 64: 60_000, 8: 90_000, 2: 120_000}  # requests that share a prefix, and its end
+    spans = spans_of((range(at, at + width), end) for width, end in widths.items() for at in range(0, 1024, width))
+    assert {span.end for span in spans} == {30_000, 60_000, 90_000}
+    positions = np.concatenate([120_000 + np.arange(1024), *(100_000 + np.arange(count) for count in prefills)])
+    plan = make_plan(LLAMA, positions, list(accumulate(prefills, initial=1024)), spans, len(positions))
+    slots, lengths = room_for(LLAMA, len(positions), 1024)
+    assert plan.slots <= slots and all(len(each) <= length for each, length in zip(plan.lists, lengths, strict=True))
+    read = keys_read(plan, positions)
+    assert [sum(end - start for start, end in read[token]) for token in sorted(read)] == (positions + 1).tolist()
+
+
 def test_a_prefix_is_read_once_for_each_tile_of_its_requests():
     plan = make_plan(LLAMA, np.full(64, 6200), [64], spans_of([(range(64), 6000)]))
     _, tiles, _, pieces, _ = tables_of(plan)

@@ -1,12 +1,16 @@
 """The costs of prefills, as they are measured at start-up."""
 
+from unittest import mock
+
 import pytest
 
 from smidgen.contracts.config import ModelConfig
 from smidgen.contracts.messages import Load
+from smidgen.ops import Selector
 from smidgen.runner import timing
 from smidgen.runner.startup import start_runner
 from support.core import Core, prompt_of
+from support.draft_heads import MODEL, WRITTEN
 
 
 def made_up_seconds(runner, step):
@@ -45,3 +49,14 @@ def test_the_delay_changes_the_steps_and_not_the_answers(tiny_llama):
         answers.append([answer.tokens for answer in core.run(requests)])
         longest_chunks.append(max(max(step.counts) for step in steps[1:]))
     assert answers[0] == answers[1] and longest_chunks == [100, 31]
+
+
+def test_a_draft_head_is_timed_and_chunked_with_its_model():
+    """As on a GPU by default. The timed steps have several chunks, of which only the last is sampled."""
+    limits = {"max_context": 96, "max_step_tokens": 128, "max_batch_size": 4}
+    requests = [(prompt_of(5), {"max_tokens": 14}), *[(prompt_of(80, seed), {"max_tokens": 6}) for seed in (1, 2)]]
+    with mock.patch.object(Selector, "fast", return_value=None):  # no shape has to be compiled for
+        plain = Core(MODEL, **limits)
+        core = Core(MODEL, draft_model=WRITTEN / "dflash", always_draft=True, prefill_delay_ms=1e-6, **limits)
+    assert [answer.tokens for answer in core.run(requests)] == [answer.tokens for answer in plain.run(requests)]
+    assert core.stats().verifications > 0
