@@ -125,7 +125,7 @@ _ROWS: dict[str, Rule] = {
     "KV_CACHE_DTYPE": sets("kv_cache_dtype"),
     "--tokenizer-config-path": refused("put that file in the model's folder, as tokenizer_config.json"),
     "--weights-cache-override": refused("give the folder of the weights as --model-id"),
-    "--embedding-dim --embedding-model": refused("only text generation is served"),
+    "--embedding-dim --embedding-model": refused("use --task embed, and call /v1/embeddings"),
     "--download-only": refused("use `hf download`"),
     # The hub
     "--huggingface-hub-cache": sets("HF_HUB_CACHE"),
