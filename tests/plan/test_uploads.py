@@ -61,7 +61,7 @@ def test_weights_cache_and_state_follow_from_the_config(tmp_path, capsys, name):
     layers = 12 if "Nemotron" in name or "gemma" in name.lower() else 4  # enough for one of each kind
     keys = copy_upload(tmp_path / name, name, layers, EXPERTS)
     stored = write_hollow_weights(tmp_path / name)
-    plan = planned(capsys, tmp_path / name)
+    plan = planned(capsys, tmp_path / name, "--disable-kernels", "head_screen")  # which is a second copy of the head
     [rank] = plan["ranks"]
     assert plan["problem"] is None
     assert "torch" not in "".join(plan["kernels"].values())

@@ -81,7 +81,7 @@ def test_an_engine_comes_back_with_its_adapters_until_it_is_given_up(faults, tin
 @pytest.mark.parametrize(
     ("function", "told"),
     [
-        ("smidgen.scheduler:Scheduler.submit", r"a step has run for over 100 s, .*called from _obey"),
+        ("smidgen.scheduler:Scheduler.submit", r"a step has run for over 100 s, .*called from submit"),
         ("smidgen.runner.adapters:Adapters.load", r"loading an adapter: no progress for 90 s, in hangs"),
     ],
 )
