@@ -51,21 +51,22 @@ def files_at_hand(config: ModelConfig) -> list[Path] | None:
 
 
 @contextlib.contextmanager
-def header_folder(config: ModelConfig) -> Iterator[Path]:
+def header_folder(config: ModelConfig, scratch: Path) -> Iterator[Path]:
+    """It lasts as long as `scratch`, since a plan reads the settings again for each piece of advice."""
     if not is_on_hub(config):
         yield model_folder(config)
         return
-    with tempfile.TemporaryDirectory(prefix="smidgen-plan-") as name:
-        try:
-            _fill(Path(name), config.model, config.revision)
-        except SmidgenError as error:
-            raise _about_the_model(error, name, config) from None
-        except Exception as error:  # the hub client also lets its HTTP library's errors through
-            raise CheckpointError(explain(error, config.model, config.revision)) from None
-        try:
-            yield Path(name)
-        except SmidgenError as error:
-            raise _about_the_model(error, name, config) from None
+    name = tempfile.mkdtemp(dir=scratch)
+    try:
+        _fill(Path(name), config.model, config.revision)
+    except SmidgenError as error:
+        raise _about_the_model(error, name, config) from None
+    except Exception as error:  # the hub client also lets its HTTP library's errors through
+        raise CheckpointError(explain(error, config.model, config.revision)) from None
+    try:
+        yield Path(name)
+    except SmidgenError as error:
+        raise _about_the_model(error, name, config) from None
 
 
 def planned_expert_rank(source: str) -> int:

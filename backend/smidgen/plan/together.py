@@ -1,6 +1,8 @@
 """The plans of the models that one server would load."""
 
+import tempfile
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 
 from smidgen.contracts.config import ModelConfig
 from smidgen.engine.adapters.expert_room import with_room_for_experts
@@ -27,6 +29,18 @@ def plan_together(
     started: Collection[str] = (),
 ) -> dict[str, Outcome]:
     """The models that are `left_out` get no plan, but still GPUs and a share. Those that have `started` keep theirs."""
+    with tempfile.TemporaryDirectory(prefix="smidgen-plan-") as scratch:
+        return _plan_together(configs, machine_for, left_out, started, scratch=Path(scratch))
+
+
+def _plan_together(
+    configs: Mapping[str, ModelConfig],
+    machine_for: Callable[[ModelConfig], Machine],
+    left_out: Collection[str],
+    started: Collection[str],
+    *,
+    scratch: Path,
+) -> dict[str, Outcome]:
     outcomes = {name: Outcome() for name in configs}
     planners = {}
     machines = {}
@@ -35,7 +49,7 @@ def plan_together(
             machines[name] = machine_for(config)
             _count_gpus(config, machines[name], outcomes[name])
             if name not in left_out:
-                planners[name] = _planner(config, machines[name], outcomes[name])
+                planners[name] = _planner(config, machines[name], outcomes[name], scratch)
         except SmidgenError as error:
             outcomes[name].error = error
     here = {name: configs[name] for name, machine in machines.items() if machine.is_host_of(configs[name])}
@@ -79,25 +93,25 @@ def _add_up_host_caches(configs: Mapping[str, ModelConfig], outcomes: dict[str, 
             outcomes[name].is_refused = True
 
 
-def _draft(config: ModelConfig, served: ModelSpec) -> ModelMetadata | StoredHead | None:
+def _draft(config: ModelConfig, served: ModelSpec, scratch: Path) -> ModelMetadata | StoredHead | None:
     if (draft := draft_config(config)) is None:
         return None
     try:
-        with header_folder(draft) as folder:
+        with header_folder(draft, scratch) as folder:
             return draft_metadata(folder, served, config.tensor_parallel)
     except SmidgenError as error:
         raise type(error)(f"draft_model: {error}") from None
 
 
-def _planner(config: ModelConfig, machine: Machine, outcome: Outcome) -> Planner:
-    with header_folder(config) as folder:
+def _planner(config: ModelConfig, machine: Machine, outcome: Outcome, scratch: Path) -> Planner:
+    with header_folder(config, scratch) as folder:
         try:
             spec, checkpoint = open_model(folder, config)
         except SmidgenError:
             outcome.is_refused = True
             raise
         config = with_room_for_experts(config, map(planned_expert_rank, config.adapters.values()))
-        planner = Planner(config, machine, spec, checkpoint, _draft(config, spec))
+        planner = Planner(config, machine, spec, checkpoint, _draft(config, spec, scratch))
         if error := planner.unfit_option():
             outcome.is_refused = True
             raise error
