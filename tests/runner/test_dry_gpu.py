@@ -10,7 +10,7 @@ from smidgen.model.config_json import read_spec
 from smidgen.runner import startup
 from smidgen_kernels.paging import LONG_PREFILL
 from support.core import Core, prompt_of
-from support.dry_gpu import dry_h100
+from support.dry_gpu import dry_h100, self_tested
 from support.families import CONFIGS, write_model
 from support.models import EXHAUSTIVE
 
@@ -23,16 +23,9 @@ def test_graphs_need_no_host_and_serving_needs_no_variant_that_a_self_test_misse
     write_model(tmp_path, CONFIGS[family])
     longest = min(LONG_PREFILL + 30, read_spec(tmp_path).max_context - 9)
     requests = [(prompt_of(length, length), {"max_tokens": 2 + length % 5}) for length in (3, 70, longest, 1, 20)]
-    tested, runner_for = set(), startup._runner_for
-
-    def after_the_self_tests(*arguments):
-        runner = runner_for(*arguments)
-        tested.update(variants)
-        return runner
-
     with (
         dry_h100() as variants,
-        mock.patch.object(startup, "_runner_for", after_the_self_tests),
+        self_tested(variants) as tested,
         mock.patch.object(startup, "piecewise_tokens_for", return_value=32),
     ):
         core = Core(

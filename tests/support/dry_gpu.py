@@ -102,3 +102,17 @@ def dry_h100():
         DryGraph.recording,  # one that fails must not outlast its test
     ):
         yield variants
+
+
+@contextlib.contextmanager
+def self_tested(variants):
+    """Yields a set that gets those of `dry_h100`'s variants which were launched before a runner was made."""
+    tested, runner_for = set(), startup._runner_for
+
+    def after_the_self_tests(*arguments):
+        runner = runner_for(*arguments)
+        tested.update(variants)
+        return runner
+
+    with mock.patch.object(startup, "_runner_for", after_the_self_tests):
+        yield tested

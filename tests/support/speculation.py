@@ -75,3 +75,14 @@ def assert_same_answers(answers, expected):
 
 def assert_some_accepted(stats):
     assert 0.1 * stats.drafted_tokens < stats.accepted_tokens < 0.9 * stats.drafted_tokens
+
+
+def never_waiting(method):
+    def run(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return method(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return run

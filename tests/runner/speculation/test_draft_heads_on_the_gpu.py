@@ -5,7 +5,6 @@ import json
 from unittest import mock
 
 import pytest
-import torch
 
 pytest.importorskip("triton")
 
@@ -20,23 +19,12 @@ from smidgen.runner.speculation.paged_head import _Draw
 from smidgen.tools.bench.random_dflash import write_random_dflash
 from support.core import Core, prompt_of
 from support.draft_heads import DRAFTS, MODEL, WRITTEN, errors_of, noting_logits
-from support.dry_gpu import dry_h100
+from support.dry_gpu import dry_h100, self_tested
 from support.models import EXHAUSTIVE, LIMITS, relative_error, write_llama
-from support.speculation import mixed_requests, speculating
+from support.speculation import mixed_requests, never_waiting, speculating
 
 SMALL = {"speculate": DRAFTS, "max_batch_size": 4, "max_step_tokens": 32}
 NAMES = ["eagle3", "eagle3-qwen3", "dflash", "dspark-rnn"]
-
-
-def never_waiting(method):
-    def run(*arguments):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return method(*arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    return run
 
 
 @pytest.mark.gpu
@@ -87,17 +75,12 @@ def test_a_block_of_real_heads_in_half_precision_equals_the_cpus(tmp_path):
 @pytest.mark.skipif(not EXHAUSTIVE, reason="it takes seconds, and a GPU shows more")
 @pytest.mark.parametrize("name", NAMES)
 def test_without_a_gpu_that_its_graphs_need_no_host_and_no_variant_that_a_self_test_missed(name):
-    tested, runner_for, draw = set(), startup._runner_for, _Draw.__call__
-
-    def after_the_self_tests(*arguments):
-        runner = runner_for(*arguments)
-        tested.update(variants)
-        return runner
-
+    draw = _Draw.__call__
     head = Eagle3 if name.startswith("eagle3") else DFlash
     with (
         dry_h100() as variants,
-        mock.patch.multiple(startup, _runner_for=after_the_self_tests, time_steps=mock.Mock(return_value=None)),
+        self_tested(variants) as tested,
+        mock.patch.object(startup, "time_steps", return_value=None),
         mock.patch.object(memory, "_run"),  # tokens that no kernel has drawn must not be looked up
         mock.patch.object(_Draw, "__call__", lambda *arguments: draw(*arguments).zero_()),
         mock.patch.object(head, "draft", autospec=True, side_effect=head.draft) as passes,

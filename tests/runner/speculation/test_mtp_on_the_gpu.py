@@ -13,24 +13,13 @@ from smidgen.model.mtp import MtpHead
 from smidgen.runner import memory, startup
 from smidgen.runner.runner import Runner
 from support.core import Core, prompt_of
-from support.dry_gpu import dry_h100
+from support.dry_gpu import dry_h100, self_tested
 from support.families import COMMON, CONFIGS
 from support.models import EXHAUSTIVE, LIMITS
 from support.mtp import errors_of, noting_passes, write_with_mtp
-from support.speculation import assert_some_accepted, mixed_requests, speculating
+from support.speculation import assert_some_accepted, mixed_requests, never_waiting, speculating
 
 REQUESTS = [(prompt_of(length, length), {"max_tokens": 20, "logprobs": 0}) for length in (1, 15, 40, 140, 290)]
-
-
-def never_waiting(method):
-    def run(*arguments):
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            return method(*arguments)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    return run
 
 
 @pytest.mark.gpu
@@ -95,16 +84,10 @@ def test_seeded_answers_are_unchanged_in_float32(tmp_path):
 @pytest.mark.parametrize("family", ["qwen3.5", "deepseek"])
 def test_without_a_gpu_that_its_graphs_need_no_host_and_no_variant_that_a_self_test_missed(tmp_path, family):
     write_with_mtp(tmp_path, CONFIGS[family])
-    tested, runner_for = set(), startup._runner_for
-
-    def after_the_self_tests(*arguments):
-        runner = runner_for(*arguments)
-        tested.update(variants)
-        return runner
-
     with (
         dry_h100() as variants,
-        mock.patch.multiple(startup, _runner_for=after_the_self_tests, time_steps=mock.Mock(return_value=None)),
+        self_tested(variants) as tested,
+        mock.patch.object(startup, "time_steps", return_value=None),
         mock.patch.object(memory, "_run"),  # tokens that no kernel has drawn must not be looked up
         mock.patch.object(MtpHead, "draft", autospec=True, side_effect=MtpHead.draft) as passes,
     ):
