@@ -1,7 +1,9 @@
 """A folder's tensors by name, each checked as it is read."""
 
 import math
-from collections.abc import Collection, KeysView, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, KeysView, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from smidgen.checkpoint.pickled import PickledFile
+from smidgen.checkpoint.read_ahead import MOST_BYTES, read_ahead
 from smidgen.errors import CheckpointError
 from smidgen.files.model_folder import PICKLED_HEAD, refuse_lfs_pointer, weight_files
 
@@ -16,6 +19,7 @@ FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 HEADERS_ONLY = torch.device("meta")  # as the device of a checkpoint whose values are not read, and may be absent
 _MOST_CHECKED_ON_HOST = 2**15  # bytes; for these, that is quicker than waiting for the device
+_READ_AHEAD = (*FLOATS, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8, torch.int8, torch.int32)
 _DTYPES = {
     "BOOL": torch.bool, "U8": torch.uint8, "I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64,
     "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64,
@@ -47,7 +51,7 @@ def _open(path: Path, device: torch.device) -> Any:
 
 def is_finite(tensor: torch.Tensor) -> bool:
     if tensor.dtype == torch.float8_e4m3fn:  # it has no reductions of its own; its NaNs are 0x7f and 0xff
-        return (tensor.view(torch.uint8) | 0x80).max().item() != 0xFF
+        return tensor.view(torch.int8).max().item() != 0x7F and tensor.view(torch.uint8).max().item() != 0xFF
     if tensor.dtype == torch.float8_e8m0fnu:
         return bool(tensor.view(torch.uint8).max() != 0xFF)
     return not tensor.is_floating_point() or all(math.isfinite(end.item()) for end in tensor.aminmax())
@@ -83,6 +87,7 @@ class Tensors:
                 raise CheckpointError(f"{folder}: tensor {min(repeated)} is in {path.name} and in another shard")
             self._files.update(dict.fromkeys(file.keys(), file))
         self.unread = set(self._files)
+        self._ahead: dict[str, torch.Tensor] = {}  # on the device, and finite
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -123,7 +128,12 @@ class Tensors:
 
     def read(self, name: str, shape: Shape, dtypes: Collection[torch.dtype] = FLOATS, cut: Cut = ()) -> torch.Tensor:
         """The tensor, on the device. `shape` is that of the whole."""
-        return self._read(name, shape, dtypes=dtypes, device=self.device, cut=cut)
+        ahead = self._ahead.get(name)
+        if ahead is None:
+            return self._read(name, shape, dtypes=dtypes, device=self.device, cut=cut)
+        self.unread.discard(name)
+        self._check(name, dtype=ahead.dtype, found=ahead.shape, shape=shape, dtypes=dtypes)
+        return _copy(_cut(ahead, cut), self.device)  # a view would keep its whole batch in memory
 
     def read_on_cpu(self, name: str, shape: Shape, dtypes: Collection[torch.dtype] = FLOATS) -> torch.Tensor:
         return self._read(name, shape, dtypes, torch.device("cpu"))
@@ -132,6 +142,15 @@ class Tensors:
         """Writers give a lone number the shape [], [1] or [1, 1]."""
         shape = self.shape(name)
         return self.read_on_cpu(name, shape if math.prod(shape) == 1 else (1,), dtypes).item()
+
+    def reading_ahead(self, groups: Iterable[Iterable[str]]) -> Iterator[None]:
+        """It yields once for each group of modules, which are quick to read until it is resumed."""
+        try:
+            for ahead in read_ahead(map(self._tensors_of, groups), self.device, is_finite):
+                self._ahead = ahead
+                yield
+        finally:
+            self._ahead = {}
 
     def size_in_bytes(self, name: str) -> int:
         return math.prod(self.shape(name)) * self.dtype(name).itemsize
@@ -153,8 +172,24 @@ class Tensors:
         )
         return f" (beside it: {', '.join(parts)})" if 0 < len(parts) <= 8 else ""
 
+    @cached_property
+    def _names_by_module(self) -> defaultdict[str, list[str]]:
+        names = defaultdict(list)
+        for name in self._files:
+            names[name.rpartition(".")[0]].append(name)
+        return names
+
+    def _tensors_of(self, modules: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Those that can be read ahead. Whatever is wrong with the others is said when they are read."""
+        tensors = {name: self._stored(name) for module in modules for name in self._names_by_module[module]}
+        small = {name: tensor for name, tensor in tensors.items() if 0 < tensor.nbytes <= MOST_BYTES}
+        return {name: tensor for name, tensor in small.items() if tensor.dtype in _READ_AHEAD}
+
     def _mapped(self, name: str) -> torch.Tensor:
         self.unread.discard(name)
+        return self._stored(name)
+
+    def _stored(self, name: str) -> torch.Tensor:
         try:
             tensor: torch.Tensor = self._file(name).get_tensor(name)
         except (SafetensorError, RuntimeError) as error:

@@ -1,7 +1,7 @@
 """Reads what tensor sites declare, and binds it to kernels. It knows no kind of layer."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Self
@@ -237,7 +237,7 @@ class SiteLoader:
         return self._checkpoint.stored_metadata(module, *shapes[module])
 
     def _each_expert(self, site: ExpertsSite, folded: MlpSite | None) -> Iterator[Expert]:
-        experts = self._unstacked(site) if site.is_stacked else map(self._mlp_modules, site.mlps)
+        experts = self._unstacked(site) if site.is_stacked else self._separate(site.mlps)
         modules = site.modules if self.ops.target.adapts_experts else None
         for index, (up, down) in zip(site.routed.held, experts, strict=True):
             expert = (up, down if site.routed.own else self._as_share(down))
@@ -245,6 +245,12 @@ class SiteLoader:
         if folded:
             up, down = self._mlp_modules(folded)
             yield up, self._as_share(down)
+
+    def _separate(self, mlps: Sequence[MlpSite]) -> Iterator[Expert]:
+        if len(mlps[0].columns) < mlps[0].width:  # reading ahead would bring the other ranks' parts too
+            return map(self._mlp_modules, mlps)
+        turns = self._checkpoint.tensors.reading_ahead((*mlp.up, mlp.down) for mlp in mlps)
+        return (self._mlp_modules(mlp) for mlp, _ in zip(mlps, turns, strict=True))
 
     def _unstacked(self, site: ExpertsSite) -> Iterator[Expert]:
         mlp = site.mlps[0]
