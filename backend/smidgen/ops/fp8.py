@@ -34,7 +34,9 @@ def rounds_inputs(target: Target, weight: FloatWeight) -> bool:
 
 
 def fp8_matrix(weight: FloatWeight) -> Fp8Matrix:
-    blocked = not torch.equal(*weight.scales.aminmax(dim=1))
+    """Its inputs are rounded by blocks if it was stored so, or was fused with a weight that was."""
+    has_blocks = weight.scales.shape[1] > 1
+    blocked = has_blocks and (weight.is_stored_in_blocks or not torch.equal(*weight.scales.aminmax(dim=1)))
     static_scale = None if weight.input_scale == "dynamic" else weight.input_scale
     return Fp8Matrix(matrix_of(weight), static_scale, blocked, weight.input_limit or math.inf)
 

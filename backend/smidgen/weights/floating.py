@@ -32,6 +32,7 @@ class FloatWeight(GroupedWeight):
     # For E4M3: the scale at which inputs are rounded to FP8 too, on a GPU that has that arithmetic.
     input_scale: float | Literal["dynamic"] | None = None
     input_limit: float | None = None  # inputs are clipped to this magnitude, on any device
+    is_stored_in_blocks: bool = False  # it came with several scales for an output, though they may all be equal
 
     BY_GROUP = ("scales",)
     BY_OUTPUT = ("codes", "output_scales")

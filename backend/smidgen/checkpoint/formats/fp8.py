@@ -45,6 +45,7 @@ def read_e4m3(
         table=E4M3,
         output_scales=ones,
         input_scale=input_scale,
+        is_stored_in_blocks=scales.shape[1] > 1,
     )
 
 
