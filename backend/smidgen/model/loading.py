@@ -48,10 +48,13 @@ class DecoderLoader:
             self._checkpoint.ignore(place.name(mask))
         return layer.build(place, self._sites)
 
-    def one_layer_of_each_kind(self) -> None:
+    def one_part_of_each_kind(self) -> None:
         """They launch nearly all the variants of the kernels that the model does."""
         for kind in dict.fromkeys(self._spec.layers):
             self.layer(self._spec.layers.index(kind))
+        site = self._spec.outer_tensors(self._checkpoint, self._shard).vocabulary
+        if site.is_head_used:
+            self._screen(self._sites.vocabulary(site).head.dense, layers=[])
 
     def decoder(self, layers_loaded: Callable[[int], None], head: StoredHead | None = None) -> Decoder:
         outer = self._spec.outer_tensors(self._checkpoint, self._shard)

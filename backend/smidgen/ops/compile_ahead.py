@@ -1,7 +1,8 @@
 """Compiling ahead: it fills Triton's cache on every core, or the self-tests would compile one variant at a time.
 
-Loading is rehearsed for one layer of each kind, with each launch only noted. Nothing here decides anything: a variant
-that is missed, or whose compiler fails, crashes or hangs, is compiled again in its self-test, which takes the blame.
+Loading is rehearsed for one layer of each kind and the head, with each launch only noted. Nothing here decides
+anything: a variant that is missed, or whose compiler fails, crashes or hangs, is compiled again in its self-test, which
+takes the blame.
 """
 
 import contextlib

@@ -80,7 +80,7 @@ def load_decoder(
 
     report(Progress("testing kernels", 0, 1))
     rules = _kernel_rules(load, target, (fingerprints(load.folder), group.rank, group.size), report)
-    seconds = compile_ahead(load, target, rules, report, lambda rules: loader(rules).one_layer_of_each_kind())
+    seconds = compile_ahead(load, target, rules, report, lambda rules: loader(rules).one_part_of_each_kind())
     decoder = loader(rules).decoder(lambda done: report(Progress("loading layers", done, len(spec.layers))), head)
     return Loaded(decoder, seconds)
 
