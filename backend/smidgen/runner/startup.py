@@ -80,19 +80,22 @@ def start_runner(
     report(Progress("sizing the cache", 0, 1))
     runner = _all_but_the_cache(load, loaded, limits, images, report)
     del images  # the runner may have to give them up
-    if not runner.draft_head or load.draft_folder:
-        size = _allocate_cache_beside_images(runner, load, limits, report)
-    elif beside_head := _allocate_cache_beside_own_head(runner, load, limits, report):
-        size = beside_head
-    else:
+    # Nobody has asked for the model's own draft head or its vision tower, so they must not keep it from serving text.
+    has_own_head = runner.draft_head and not load.draft_folder
+    size = _allocate_useful_cache(runner, load, limits, report) if has_own_head else None
+    if has_own_head and not size:
         images = runner.images or runner.text_only
         loaded[0] = loaded[0]._replace(decoder=without_head(loaded[0].decoder))
         del runner
         gc.collect()  # the head's graphs refer back to it
         runner = _all_but_the_cache(load, loaded, limits, images, report)
         del images
-        size = _allocate_cache_beside_images(runner, load, limits, report)
         log.warning("The MTP head is left out, so it cannot draft: it leaves too little memory for the KV cache.")
+    if runner.images and not size:
+        size = _allocate_useful_cache(runner, load, limits, report)
+        if not size:
+            runner.take_images(NO_ROOM)
+    size = size or _allocate_cache(runner, load, limits, report)
     log_text_only(runner.text_only, group)
     if runner.host_cache:
         pages = [stack for model in runner.models for stack in model.cache_plan.stacks]
@@ -151,20 +154,11 @@ def _host_cache_for(runner: Runner, load: Load, report: Report) -> HostCache:
     return HostCache(size, take_memory(rank_bytes(size, own), runner.device, report), staging)
 
 
-def _allocate_cache_beside_own_head(runner: Runner, load: Load, limits: StepLimits, report: Report) -> CacheSize | None:
-    """None if there is too little room. Nobody has asked for the head, so it must not keep a model from serving."""
+def _allocate_useful_cache(runner: Runner, load: Load, limits: StepLimits, report: Report) -> CacheSize | None:
+    """None if there is too little room for one."""
     with contextlib.suppress(ConfigError, EngineError):
         return _allocate_cache(runner, load, limits, report, least_context=USEFUL_CONTEXT)
     return None
-
-
-def _allocate_cache_beside_images(runner: Runner, load: Load, limits: StepLimits, report: Report) -> CacheSize:
-    """A model that has room only without its vision tower still serves text."""
-    if runner.images:
-        with contextlib.suppress(ConfigError, EngineError):
-            return _allocate_cache(runner, load, limits, report, least_context=USEFUL_CONTEXT)
-        runner.take_images(NO_ROOM)
-    return _allocate_cache(runner, load, limits, report)
 
 
 def _allocate_cache(
