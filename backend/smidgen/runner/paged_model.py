@@ -75,7 +75,8 @@ class PagedModel:
         self._tensors = [states.get(layer) or (self.pages[layer],) for layer in range(len(states) + len(self.pages))]
         if not self.uses_graphs:
             return
-        recorder = Recorder(self._device, self._rows.padding_row, self._adapters.slots if self._adapters else None)
+        slots = self._adapters.slots if self._adapters else None
+        recorder = Recorder(self.decoder.group, self._rows.padding_row, slots)
         is_whole = bool(self.planner and self.planner.plans_every_mixer)
         # These come first, since the results that the others keep would split the pool's large blocks.
         if piecewise_sizes and not is_whole:

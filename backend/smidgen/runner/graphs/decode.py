@@ -48,7 +48,8 @@ class DecodeGraphs:
         for size, is_independent in sorted(kinds, reverse=True):
             for lora in self._tiles.to_record(size):
                 inputs = GraphInputs(*self._inputs[:, :size])
-                [graph], hidden = recorder.record(partial(forward, inputs, is_independent, lora))
+                run = partial(forward, inputs, is_independent, lora)
+                [graph], hidden = recorder.record(run, kind=(self, is_independent, bool(lora)))
                 self._graphs[size, is_independent, bool(lora)] = graph, hidden
 
     def size_for(self, tokens: int, is_independent: bool) -> int | None:

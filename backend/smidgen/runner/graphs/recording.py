@@ -1,6 +1,6 @@
 """What both kinds of CUDA graph need: the recording itself, and fixed places for a batch and its adapters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 
 from smidgen.model.lora import AdapterSlots, LoraBatch
 from smidgen.ops.lora import most_tiles, tiles_of
+from smidgen.ranks.group import Group
 from smidgen.runner.transfer import staged
 
 Result = TypeVar("Result")
@@ -28,8 +29,10 @@ class Recorder:
     Record the largest first, and the others find room in what it took.
     """
 
-    def __init__(self, device: torch.device, padding_row: int, slots: AdapterSlots | None) -> None:
-        self.device = device
+    def __init__(self, group: Group, padding_row: int, slots: AdapterSlots | None) -> None:
+        self.device = group.device
+        self._has_collectives = group.size > 1
+        self._warm_kinds: set[Hashable] = set()
         self._padding_row = padding_row
         self._slots = slots
         self._pool = torch.cuda.graph_pool_handle()
@@ -45,9 +48,15 @@ class Recorder:
     def adapter_tiles(self, most_tokens: int) -> "AdapterTiles":
         return AdapterTiles(self._slots, most_tokens, self.device)
 
-    def record(self, run: Callable[[], Result]) -> tuple[list[torch.cuda.CUDAGraph], Result]:
-        """One graph, and another for each `cut` in `run`. Replaying them fills the result anew."""
-        run()  # whatever is set up on first use must not be recorded
+    def record(self, run: Callable[[], Result], kind: Hashable) -> tuple[list[torch.cuda.CUDAGraph], Result]:
+        """One graph, and another for each `cut` in `run`. Replaying them fills the result anew.
+
+        Whatever is set up on first use must not be recorded. The self-tests have launched the kernels of every
+        size, so only the first run of each `kind` needs a warm-up. But NCCL connects anew for some sizes.
+        """
+        if kind not in self._warm_kinds or self._has_collectives:
+            run()
+            self._warm_kinds.add(kind)
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             self._begin()

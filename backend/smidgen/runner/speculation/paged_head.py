@@ -64,7 +64,7 @@ class _Graphs:
         for size in reversed(sizes):
             assert recorder
             inputs = torch.from_numpy(self._padded([], size)).to(self._device)
-            [graph], _ = recorder.record(partial(self._run, inputs[:, :size]))
+            [graph], _ = recorder.record(partial(self._run, inputs[:, :size]), kind=(self, size))
             self._recorded[size] = inputs, graph
 
     def fits(self, count: int) -> bool:
@@ -131,7 +131,7 @@ class PagedHead:
         self._passes.record(None, [])
         self.pages = self.cache_plan.allocate(blocks, self._device)
         if self._uses_graphs and decode_sizes.independent:
-            recorder = Recorder(self._device, self._rows.padding_row, None)
+            recorder = Recorder(self._decoder.group, self._rows.padding_row, None)
             most = self.rows_at_once(decode_sizes.verifying[-1])
             self._passes.record(recorder, sorted({min(2**power, most) for power in range(most.bit_length() + 1)}))
             most = self._decoder.ops.target.max_tokens
