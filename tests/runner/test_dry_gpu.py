@@ -36,3 +36,17 @@ def test_graphs_need_no_host_and_serving_needs_no_variant_that_a_self_test_misse
     assert core.loop.runner.model.uses_graphs and core.ready.fallbacks == []
     assert {operation for operation, kernels in core.ready.kernels.items() if "torch" in kernels} == {"sample"}
     assert variants - tested == set()
+
+
+def test_no_graph_sets_up_the_memory_that_adapters_need_for_few_tiles(tmp_path):
+    write_model(tmp_path, CONFIGS["qwen3"])
+    with (
+        dry_h100(),
+        mock.patch.object(startup, "decode_graph_sizes", return_value=[1, 1024]),
+        mock.patch.object(startup, "piecewise_tokens_for", return_value=0),
+        mock.patch.object(startup, "time_prefills", return_value=None),
+    ):
+        core = Core(
+            tmp_path, "cuda", adapter_api=True, max_batch_size=1024, max_step_tokens=1024, disable_kernels="sample"
+        )
+    assert core.loop.runner.model.has_decode_graph(1024, is_independent=True)

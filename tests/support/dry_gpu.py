@@ -15,6 +15,7 @@ from smidgen.runner import loading, startup
 from smidgen.worker import loop
 from smidgen_kernels import gpu as gpu_kernels
 from smidgen_kernels.experts import router
+from smidgen_kernels.lora import triton_kernel as lora_kernel
 from smidgen_kernels.packed_matmul import output
 from support.offline import AbsentDriver
 from support.posing import PosingAsGpu
@@ -24,12 +25,12 @@ _MEMORY = 80 << 30
 _aten = torch.ops.aten
 # Each reads the device's memory on the host, or copies from the host's.
 _NOT_IN_A_GRAPH = {_aten._local_scalar_dense, _aten.nonzero, _aten.masked_select, _aten.equal, _aten.lift_fresh}
-# Made on first use. Within a graph, only that graph's replays would fill them.
-_FILLED_ONCE = (gpu_kernels.arrival_counters, router._mailboxes, output._mailboxes)
+# Made on first use. A graph's memory is other kernels' too, and only that graph's replays would fill it.
+_MADE_ONCE = (gpu_kernels.arrival_counters, router._mailboxes, output._mailboxes, lora_kernel._own_room)
 
 
-def _filled():
-    return [memory.cache_info().misses for memory in _FILLED_ONCE]
+def _made():
+    return [memory.cache_info().misses for memory in _MADE_ONCE]
 
 
 class DryGraph(TorchDispatchMode):
@@ -41,11 +42,11 @@ class DryGraph(TorchDispatchMode):
         refuse = mock.Mock(side_effect=AssertionError("a graph reads a tensor on the host"))
         self.recording.enter_context(mock.patch.multiple(torch.Tensor, tolist=refuse, numpy=refuse))
         self.recording.enter_context(self)
-        self._filled = _filled()
+        self._made = _made()
 
     def capture_end(self):
         self.recording.close()
-        assert _filled() == self._filled, "a graph sets up what all of them share"
+        assert _made() == self._made, "a graph sets up what all of them share"
 
     def replay(self):
         pass
@@ -99,7 +100,7 @@ def posing_as_a_gpu(card, graph_type):
 def dry_h100():
     """Yields a set that collects each variant launched inside. Every logit is 0."""
     variants, logits = set(), Decoder.logits
-    for memory in _FILLED_ONCE:
+    for memory in _MADE_ONCE:
         memory.cache_clear()
     driver = AbsentDriver(90)
     driver.get_current_device = lambda: "dry"  # or a variant that another test has compiled would be launched

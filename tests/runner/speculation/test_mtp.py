@@ -137,7 +137,7 @@ def test_answers_are_unchanged_through_chunks_and_preemption(qwen):
 def test_padding_to_the_sizes_of_graphs_changes_no_draft(qwen, monkeypatch):
     """A replay calls what was recorded again, on the same memory."""
     folder, reference = qwen
-    recorder = mock.Mock(record=lambda run, kind: ([mock.Mock(replay=run)], run()))
+    recorder = mock.Mock(record=lambda run: ([mock.Mock(replay=run)], run()))
     monkeypatch.setattr(paged_head, "Recorder", lambda *_: recorder)
     monkeypatch.setattr(paged_head, "_fits_graphs", lambda decoder: True)
     requests = [(prompt_of(length, length), {"max_tokens": 9}) for length in (3, 19, 50)]

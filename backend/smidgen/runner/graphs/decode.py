@@ -49,7 +49,7 @@ class DecodeGraphs:
             for lora in self._tiles.to_record(size):
                 inputs = GraphInputs(*self._inputs[:, :size])
                 run = partial(forward, inputs, is_independent, lora)
-                [graph], hidden = recorder.record(run, kind=(self, is_independent, bool(lora)))
+                [graph], hidden = recorder.record(run, kind=None if lora else (self, is_independent))
                 self._graphs[size, is_independent, bool(lora)] = graph, hidden
 
     def size_for(self, tokens: int, is_independent: bool) -> int | None:

@@ -78,7 +78,7 @@ class PiecewiseGraphs:
                 kept[:size].copy_(result)
 
         self._pieces = {
-            (size, bool(lora)): recorder.record(partial(run, size, lora), kind=(self, bool(lora)))[0]
+            (size, bool(lora)): recorder.record(partial(run, size, lora), kind=None if lora else self)[0]
             for size in reversed(sizes)
             for lora in self._tiles.to_record(size)
         }

@@ -48,13 +48,14 @@ class Recorder:
     def adapter_tiles(self, most_tokens: int) -> "AdapterTiles":
         return AdapterTiles(self._slots, most_tokens, self.device)
 
-    def record(self, run: Callable[[], Result], kind: Hashable) -> tuple[list[torch.cuda.CUDAGraph], Result]:
+    def record(self, run: Callable[[], Result], kind: Hashable = None) -> tuple[list[torch.cuda.CUDAGraph], Result]:
         """One graph, and another for each `cut` in `run`. Replaying them fills the result anew.
 
-        Whatever is set up on first use must not be recorded. The self-tests have launched the kernels of every
-        size, so only the first run of each `kind` needs a warm-up. But NCCL connects anew for some sizes.
+        Whatever is set up on first use must not be recorded, so `run` is warmed up. That takes as long as recording,
+        and runs that set up the same things can share one by naming a `kind`. The self-tests have set up every size's
+        kernels, but not NCCL's connections or the adapters' memory.
         """
-        if kind not in self._warm_kinds or self._has_collectives:
+        if kind is None or kind not in self._warm_kinds or self._has_collectives:
             run()
             self._warm_kinds.add(kind)
         torch.cuda.synchronize()

@@ -64,7 +64,7 @@ class _Graphs:
         for size in reversed(sizes):
             assert recorder
             inputs = torch.from_numpy(self._padded([], size)).to(self._device)
-            [graph], _ = recorder.record(partial(self._run, inputs[:, :size]), kind=(self, size))
+            [graph], _ = recorder.record(partial(self._run, inputs[:, :size]))
             self._recorded[size] = inputs, graph
 
     def fits(self, count: int) -> bool:
