@@ -6,7 +6,6 @@ A large model has tens of thousands of experts' tensors. Copied and checked one 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, pairwise
 from typing import NamedTuple
 
 import torch
@@ -32,20 +31,30 @@ class _Copy(NamedTuple):
         return {name: part.view(tensor.shape) for (name, tensor), part in zip(self.stored.items(), parts, strict=True)}
 
 
+class _Batch(NamedTuple):
+    groups: int
+    copies: list[_Copy]
+
+    def for_each_group(self) -> list[Named]:
+        on_device = {name: part for copy in self.copies for name, part in copy.parts().items()}
+        return [on_device] * self.groups
+
+
 def read_ahead(groups: Iterable[Named], device: torch.device, is_sound: Check) -> Iterator[Named]:
-    """For each group, copies on the device of its tensors and others'. It leaves out any that may not be sound."""
+    """For each group, copies on the device of its whole batch. It leaves out any that may not be sound."""
     device = torch.empty(0, device=device).device  # with its index, since another thread has another current device
     with ThreadPoolExecutor(1, "read-ahead") as reader:
 
-        def begin(tensors: Named) -> _Copy:
+        def begin(dtype: torch.dtype, tensors: Named) -> _Copy:
             as_bytes = [tensor.view(-1).view(torch.uint8) for tensor in tensors.values()]  # float8 has no cat
-            dtype = next(iter(tensors.values())).dtype
             return _Copy(tensors, reader.submit(_joined, as_bytes, dtype, device, is_sound))
 
-        begun = ((len(batch), [begin(alike) for alike in _by_dtype(batch)]) for batch in _batches(groups))
-        for (count, copies), _ in pairwise(chain(begun, [(0, [])])):  # so the next batch has always begun
-            on_device = {name: part for copy in copies for name, part in copy.parts().items()}
-            yield from [on_device] * count
+        before = _Batch(0, [])
+        for batch in _batches(groups):
+            begun = _Batch(len(batch), [begin(*alike) for alike in _by_dtype(batch).items()])
+            yield from before.for_each_group()
+            before = begun
+        yield from before.for_each_group()
 
 
 def _batches(groups: Iterable[Named]) -> Iterator[list[Named]]:
@@ -62,12 +71,12 @@ def _batches(groups: Iterable[Named]) -> Iterator[list[Named]]:
     yield batch
 
 
-def _by_dtype(batch: list[Named]) -> list[Named]:
+def _by_dtype(batch: list[Named]) -> dict[torch.dtype, Named]:
     by_dtype: defaultdict[torch.dtype, Named] = defaultdict(dict)
     for group in batch:
         for name, tensor in group.items():
             by_dtype[tensor.dtype][name] = tensor
-    return list(by_dtype.values())
+    return by_dtype
 
 
 def _joined(

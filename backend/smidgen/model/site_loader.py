@@ -247,7 +247,8 @@ class SiteLoader:
             yield up, self._as_share(down)
 
     def _separate(self, mlps: Sequence[MlpSite]) -> Iterator[Expert]:
-        if len(mlps[0].columns) < mlps[0].width:  # reading ahead would bring the other ranks' parts too
+        """Reading ahead saves waits for a GPU. It would bring the other ranks' parts of a divided expert too."""
+        if self.ops.target.device.type != "cuda" or len(mlps[0].columns) < mlps[0].width:
             return map(self._mlp_modules, mlps)
         turns = self._checkpoint.tensors.reading_ahead((*mlp.up, mlp.down) for mlp in mlps)
         return (self._mlp_modules(mlp) for mlp, _ in zip(mlps, turns, strict=True))

@@ -22,13 +22,13 @@ from smidgen.system.forks import ForkJob, try_in_forks
 
 log = logging.getLogger(__name__)
 
-LoadLayers = Callable[[Rules], None]
+LoadParts = Callable[[Rules], None]
 
 _COMPILER_BYTES = 2**30
 
 
 def compile_ahead(
-    load: Load, target: Target, rules: Rules, report: Callable[[Progress], None], load_layers: LoadLayers
+    load: Load, target: Target, rules: Rules, report: Callable[[Progress], None], load_parts: LoadParts
 ) -> float:
     """Returns the seconds that it took."""
     was_compiled_before = rules.self_test_cache.passed or load.trust == "faults"
@@ -39,7 +39,7 @@ def compile_ahead(
         return 0
     began = time.monotonic()
     try:
-        jobs = rehearse(rules, load_layers)
+        jobs = rehearse(rules, load_parts)
         # It gives up in time for the watchdog, which could name no kernel.
         for done, _ in enumerate(try_in_forks(jobs, at_once=compilers, timeout=load.config.stall_timeout / 2), 1):
             report(Progress("compiling kernels", done, len(jobs)))
@@ -51,10 +51,10 @@ def compile_ahead(
     return time.monotonic() - began
 
 
-def rehearse(rules: Rules, load_layers: LoadLayers) -> list[ForkJob]:
+def rehearse(rules: Rules, load_parts: LoadParts) -> list[ForkJob]:
     """A job for each variant that the layers' self-tests would have to compile or load."""
     with _launches_noted() as jobs:
-        load_layers(rules.for_rehearsal())
+        load_parts(rules.for_rehearsal())
     return list(jobs.values())
 
 

@@ -82,6 +82,8 @@ def load_decoder(
     rules = _kernel_rules(load, target, (fingerprints(load.folder), group.rank, group.size), report)
     seconds = compile_ahead(load, target, rules, report, lambda rules: loader(rules).one_part_of_each_kind())
     decoder = loader(rules).decoder(lambda done: report(Progress("loading layers", done, len(spec.layers))), head)
+    if target.device.type == "cuda":
+        torch._C._host_emptyCache()  # torch would keep the pinned memory through which the experts came
     return Loaded(decoder, seconds)
 
 

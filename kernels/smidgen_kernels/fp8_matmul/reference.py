@@ -17,7 +17,7 @@ BLOCK = 128  # inputs
 class Fp8Matrix:
     weights: QuantizedMatrix  # e4m3, in groups of BLOCK
     input_scale: float | None  # None: from the largest input of each row, or of each of its blocks if `blocked`
-    blocked: bool  # the weights' scales differ from one group to the next
+    blocked: bool  # the weights have a scale for each block of inputs
     input_limit: float = math.inf  # a row is scaled as if no input were larger, and those that are saturate
 
     @property
