@@ -131,6 +131,7 @@ class ProjectionSite:
     takes_adapters: bool = True
     in_float32: bool = False  # its result is not rounded, unless its weights are quantized
     core_values: int = 0  # for each token: what the mixer's core allocates while this result is still held
+    gives_logits: bool = False  # so it multiplies only the few tokens that draw, and not a whole step
 
 
 @dataclass(frozen=True)

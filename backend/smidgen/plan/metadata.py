@@ -159,7 +159,8 @@ class HeadMetadata(ModelMetadata):
         yield from ((site, 1) for site in head.tensors(head.placement(self.checkpoint, shard)))
         if self.loaded(self._OUTPUT).quantize and not head.has_own_output:
             tokens = Axis(self.spec.vocab_size, indices(shard.part_of(self.spec.vocab_size)))
-            yield ProjectionSite((LinearSite(name=self._OUTPUT, outputs=tokens, inputs=self.spec.hidden_size),)), 1
+            output = LinearSite(name=self._OUTPUT, outputs=tokens, inputs=self.spec.hidden_size)
+            yield ProjectionSite((output,), gives_logits=True), 1
 
     def loaded(self, module: str) -> WeightMetadata:
         stored = self._stored[module]

@@ -153,7 +153,8 @@ class RankWeights:
             self._size, widths=widths, inputs=inputs, after_norm=site.after_norm, may_be_lossy=not site.is_exact
         )
         sized = size(modules)
-        self.widest = max(self.widest, len(inputs) + sum(widths) + site.core_values)
+        if not site.gives_logits:
+            self.widest = max(self.widest, len(inputs) + sum(widths) + site.core_values)
         if site.takes_adapters:
             self.lora_shapes[sized.lora] += count
         if any(module.is_shuffled for module in modules):

@@ -281,6 +281,20 @@ def test_a_model_with_no_room_for_its_head_starts_without_it(glm, caplog, keys, 
     assert core.generate(PROMPT, max_tokens=4).tokens == plain.generate(PROMPT, max_tokens=4).tokens
 
 
+def test_a_plan_counts_the_heads_logits_for_its_drafts_and_not_for_a_whole_step(tmp_path):
+    write_with_mtp(tmp_path, CONFIGS["glm4-moe"] | {"vocab_size": 16384})
+
+    def workspace(**keys):
+        config = ModelConfig(model=tmp_path, quantization="int8", max_batch_size=1024, **keys)
+        [rank] = Planner(config, Machine(CARDS["h100"]), *open_model(tmp_path, config)).plan().ranks
+        return rank.workspace
+
+    def for_longer_steps(**keys):
+        return workspace(max_step_tokens=8192, **keys) - workspace(max_step_tokens=4096, **keys)
+
+    assert 0 < for_longer_steps() <= 1.1 * for_longer_steps(speculate=0)
+
+
 def test_a_plan_refuses_no_model_for_its_heads_sake(glm):
     def planner(**keys):
         config = ModelConfig(model=glm[0], **keys)

@@ -31,7 +31,8 @@ class MarkovSpec:
             "rnn": whole_linear("markov_head.joint_proj", 3 * rank, self.hidden_size + 2 * rank, has_bias=True),
         }
         table = TableSite("markov_head.markov_w1", self.vocab_size, rank)
-        return table, whole_linear("markov_head.markov_w2", self.draft_vocab_size, rank), mixers.get(self.kind)
+        to_bias = whole_linear("markov_head.markov_w2", self.draft_vocab_size, rank, gives_logits=True)
+        return table, to_bias, mixers.get(self.kind)
 
     def build(self, loader: SiteLoader) -> "Markov":
         return Markov(self, loader)

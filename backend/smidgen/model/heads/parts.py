@@ -30,10 +30,12 @@ class JoinedPlacement(Placement):
         return ProjectionSite(tuple(replace(linear, inputs=self.parts * linear.inputs) for linear in linears))
 
 
-def whole_linear(name: str, outputs: int, inputs: int, *, has_bias: bool = False) -> ProjectionSite:
+def whole_linear(
+    name: str, outputs: int, inputs: int, *, has_bias: bool = False, gives_logits: bool = False
+) -> ProjectionSite:
     """One that every rank holds whole."""
     linear = LinearSite(name=name, outputs=Axis(outputs), inputs=inputs, has_bias=has_bias)
-    return ProjectionSite((linear,), takes_adapters=False)
+    return ProjectionSite((linear,), takes_adapters=False, gives_logits=gives_logits)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +70,9 @@ class SeparateHeadSpec(HeadSpec):
 
     @property
     def output(self) -> ProjectionSite | None:
-        return whole_linear("lm_head", self.draft_vocab_size, self.hidden_size) if self.has_own_output else None
+        if not self.has_own_output:
+            return None
+        return whole_linear("lm_head", self.draft_vocab_size, self.hidden_size, gives_logits=True)
 
     def embedding(self, place: Placement) -> EmbeddingSite | None:
         if not self.has_own_embedding:
