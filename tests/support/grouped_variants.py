@@ -5,8 +5,7 @@ from functools import partial
 
 import torch
 
-from smidgen.ops.selection import compare
-from smidgen_kernels.activation.reference import Activation, activate
+from smidgen_kernels.activation.reference import Activation
 from smidgen_kernels.experts.reference import Rule, dispatch, each_expert, route
 from smidgen_kernels.fp8_experts import triton_kernel
 from smidgen_kernels.fp8_experts.packing import Packer
@@ -14,8 +13,15 @@ from smidgen_kernels.fp8_experts.tiles import TILES
 from smidgen_kernels.fp8_matmul.packing import pack
 from smidgen_kernels.fp8_matmul.reference import Fp8Matrix, fp8_matmul
 from smidgen_kernels.fp8_matmul.rounding import round_rows
-from smidgen_kernels.packed_matmul.packing import pack_expert
-from support.matmul_variants import CLAMPED, MXFP4, RELU2, check_result, product_of, random_matrix, stack
+from support.matmul_variants import (
+    CLAMPED,
+    MXFP4,
+    RELU2,
+    check_experts,
+    check_result,
+    random_experts,
+    random_matrix,
+)
 from support.models import EXHAUSTIVE
 
 ROWS = (0, 1, 64, 65, 0, 128, 129, 300)  # of each expert: on both sides of each tile's edge
@@ -129,22 +135,13 @@ class TallExpertVariant:
     def launch(self, target, outputs=64, inputs=128, rows=ROWS):
         from smidgen_kernels.packed_matmul.gluon_experts import tall_expert_matmul
 
-        matrices = [random_matrix(target, outputs, inputs, self.packing, seed) for seed in range(len(rows))]
-        biases = target.random(len(rows), outputs) if self.has_bias else [None] * len(rows)
-        experts = list(zip(matrices, biases, strict=True))
-        stacked = stack([pack_expert(matrix, target.dtype, self.activation, bias) for matrix, bias in experts])
+        experts, stacked = random_experts(target, self, len(rows), outputs, inputs)
         x, starts = target.random(sum(rows), inputs), starts_of(target, rows)
         return tall_expert_matmul(x, stacked, starts, target.gpu), x, starts, experts
 
     def check(self, target):
         for case in [(180, 1003, ROWS), (2880, 704, 4 * ROWS)]:
-            result, x, starts, experts = self.launch(target, *case)
-            expected = each_expert(x, starts, [partial(self._expected, *expert) for expert in experts])
-            compare(result, expected.to(result.dtype))
-
-    def _expected(self, matrix, bias, x):
-        y = product_of(x, matrix) + (0 if bias is None else bias)
-        return activate(y, self.activation) if self.activation else y
+            check_experts(*self.launch(target, *case), self.activation)
 
 
 def grouped_variants(gpu):

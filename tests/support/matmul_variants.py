@@ -137,6 +137,23 @@ class ExpertVariant:
             check_result(result, each_expert(x, starts, each), gate=case[-1])
 
 
+def random_experts(target, variant, count, outputs, inputs):
+    """Each one's matrix and bias, and their stack, with the variant's packing, activation and bias."""
+    matrices = [random_matrix(target, outputs, inputs, variant.packing, seed) for seed in range(count)]
+    biases = target.random(count, outputs) if variant.has_bias else [None] * count
+    experts = list(zip(matrices, biases, strict=True))
+    return experts, stack([pack_expert(matrix, target.dtype, variant.activation, bias) for matrix, bias in experts])
+
+
+def check_experts(result, x, starts, experts, activation):
+    def expected_of(matrix, bias, x):
+        y = product_of(x, matrix) + (0 if bias is None else bias)
+        return activate(y, activation) if activation else y
+
+    expected = each_expert(x, starts, [partial(expected_of, *expert) for expert in experts])
+    compare(result, expected.to(result.dtype))
+
+
 @dataclass(frozen=True)
 class FusedExpertVariant:
     """With what only the experts' kernel compiles in."""
@@ -152,22 +169,13 @@ class FusedExpertVariant:
 
     def launch(self, target, rows=1, outputs=64, inputs=128, split=1):
         starts = target.ints([0, 0, rows, rows + 1])  # the first expert is idle
-        matrices = [random_matrix(target, outputs, inputs, self.packing, seed) for seed in range(3)]
-        biases = target.random(3, outputs) if self.has_bias else [None] * 3
-        experts = list(zip(matrices, biases, strict=True))
-        stacked = stack([pack_expert(matrix, target.dtype, self.activation, bias) for matrix, bias in experts])
+        experts, stacked = random_experts(target, self, 3, outputs, inputs)
         x = target.random(rows + 1, inputs)
         return packed_matmul_with(x, stacked, target.gpu, self.tile, split, starts), x, starts, experts
 
     def check(self, target, cases=None):
         for case in cases or [case[:-1] for case in tile_cases(target, self.tile)]:
-            result, x, starts, experts = self.launch(target, *case)
-            expected = each_expert(x, starts, [partial(self._expected, *expert) for expert in experts])
-            compare(result, expected.to(result.dtype))
-
-    def _expected(self, matrix, bias, x):
-        y = product_of(x, matrix) + (0 if bias is None else bias)
-        return activate(y, self.activation) if self.activation else y
+            check_experts(*self.launch(target, *case), self.activation)
 
 
 def fused_expert_variants(gpu):

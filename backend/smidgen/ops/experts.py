@@ -14,7 +14,7 @@ from smidgen.weights import Weight
 from smidgen_kernels.experts.reference import Routing as Routing
 from smidgen_kernels.experts.reference import Rule, combine, dispatch, each_expert, route, route_and_dispatch
 from smidgen_kernels.experts.reference import Scores as Scores
-from smidgen_kernels.packed_matmul.packing import PackedMatrix, empty_stack, put
+from smidgen_kernels.packed_matmul.packing import empty_stack, put
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ def _matmul_reference(target: Target, linear: ExpertLinear) -> Run:
     return partial(each_expert, experts=[reference(expert) for expert in linear.read_again()], own=linear.mixture.own)
 
 
-def _stacked_layout(target: Target, linear: ExpertLinear) -> PackedMatrix:
+def stacked_layout(target: Target, linear: ExpertLinear) -> object:
     return linear.stack.matrix
 
 
@@ -192,8 +192,8 @@ EXPERT_MATMUL = Operation(
     "expert_matmul",
     _matmul_reference,
     (
-        replace(gluon_kernel(partial(_matmul_on_gpu, "gluon_experts")), lay_out=_stacked_layout),
-        replace(triton_kernel(partial(_matmul_on_gpu, "triton_kernel")), lay_out=_stacked_layout),
+        replace(gluon_kernel(partial(_matmul_on_gpu, "gluon_experts")), lay_out=stacked_layout),
+        replace(triton_kernel(partial(_matmul_on_gpu, "triton_kernel")), lay_out=stacked_layout),
     ),
     _matmul_cases,
 )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Self
 
-from smidgen.ops.experts import ExpertLinear, ExpertWeight, Mixture, matmul_cases, skewed_routing
+from smidgen.ops.experts import ExpertLinear, ExpertWeight, Mixture, matmul_cases, skewed_routing, stacked_layout
 from smidgen.ops.fp8 import rounds_inputs
 from smidgen.ops.linear import Linear, Matmul, matrix_of
 from smidgen.ops.selection import Cases, Operation, Run, gluon_kernel, kernel_module, triton_kernel
@@ -81,10 +81,6 @@ def _reference(target: Target, linear: ExpertLinear) -> Run:
     return partial(each_expert, experts=[reference(expert) for expert in linear.read_again()], own=linear.mixture.own)
 
 
-def _layout(target: Target, linear: ExpertLinear) -> object:
-    return linear.stack.matrix
-
-
 def _on_gpu(module: str, target: Target, linear: ExpertLinear) -> Run:
     kernel = partial(kernel_module(f"fp8_experts.{module}").expert_matmul, gpu=target.gpu, own=linear.mixture.own)
     return Matmul(kernel, linear.stack.matrix, linear.stack.like.unfused_activation)
@@ -116,8 +112,8 @@ FP8_EXPERT_MATMUL = Operation(
     "fp8_expert_matmul",
     _reference,
     (
-        replace(gluon_kernel(partial(_on_gpu, "gluon_kernel")), lay_out=_layout),
-        replace(triton_kernel(partial(_on_gpu, "triton_kernel")), lay_out=_layout),
+        replace(gluon_kernel(partial(_on_gpu, "gluon_kernel")), lay_out=stacked_layout),
+        replace(triton_kernel(partial(_on_gpu, "triton_kernel")), lay_out=stacked_layout),
     ),
     _cases,
 )
