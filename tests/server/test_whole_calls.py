@@ -1,5 +1,6 @@
 """A call as a whole, on every protocol: its model's name, its upgrade, its answer's size, and SIGTERM in its middle."""
 
+import collections
 import contextlib
 import http.client
 import json
@@ -207,29 +208,38 @@ def test_a_prompt_is_tokenized_once_for_all_its_answers(server, hook, length):
 
 @contextlib.contextmanager
 def slow_line(port):
-    """Gives the port of a relay, and an event. After the first 100 kB, it passes answers on only once that is set."""
-    resume = threading.Event()
+    """Gives the port of a relay that holds a large answer up twice, and the two events that let it go on.
 
-    def pass_on(source, sink, free_bytes):
+    First the client's frames wait, so flow control keeps the answer in gRPC. Then its end waits in the server's kernel.
+    """
+    past_start, to_end = threading.Event(), threading.Event()
+    passed = collections.Counter()  # bytes, by source
+
+    def pass_on(source, sink, is_held, event):
         with contextlib.suppress(OSError):
             while chunk := source.recv(2**16):
+                if is_held():
+                    event.wait()
+                passed[source] += len(chunk)
                 sink.sendall(chunk)
-                free_bytes -= len(chunk)
-                if free_bytes < 0:
-                    resume.wait()
+        with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
 
     def relay():
-        with listener.accept()[0] as near, socket.create_connection(("127.0.0.1", port)) as far:
-            threading.Thread(target=pass_on, args=(near, far, float("inf")), daemon=True).start()
-            pass_on(far, near, 10**5)
+        with listener.accept()[0] as near, socket.socket() as far:
+            far.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**15)
+            far.connect(("127.0.0.1", port))
+            upstream = (near, far, lambda: passed[far] > 10**4, past_start)
+            threading.Thread(target=pass_on, args=upstream, daemon=True).start()
+            pass_on(far, near, lambda: passed[far] > LARGE - 3 * 10**5, to_end)
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=relay, daemon=True).start()
         try:
-            yield listener.getsockname()[1], resume
+            yield listener.getsockname()[1], past_start, to_end
         finally:
-            resume.set()
+            past_start.set()
+            to_end.set()
 
 
 def test_whatever_came_before_sigterm_is_answered_in_full(server, client):
@@ -244,7 +254,7 @@ def test_whatever_came_before_sigterm_is_answered_in_full(server, client):
     with (
         ThreadPoolExecutor(3) as threads,
         grpc_stream(server, gate) as stream,  # it stays open, and must not hold up the exit
-        slow_line(server.grpc_port) as (relay_port, resume),
+        slow_line(server.grpc_port) as (relay_port, past_start, to_end),
         grpc.insecure_channel(f"127.0.0.1:{relay_port}", [("grpc.max_receive_message_length", -1)]) as channel,
         contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.http_port, timeout=60)) as uploader,
         contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.http_port, timeout=60)) as reader,
@@ -282,7 +292,10 @@ def test_whatever_came_before_sigterm_is_answered_in_full(server, client):
         assert len(json.load(unread)["text_output"]) == 1 + LARGE
         with pytest.raises(subprocess.TimeoutExpired):
             server.process.wait(3)
-        resume.set()
+        past_start.set()
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(23)  # left to itself, gRPC drops a reader after 20 s
+        to_end.set()
         assert len(unread_over_grpc.result().raw_output_contents[0]) == 4 + 1 + LARGE
         assert server.process.wait(60) == 0
     assert "Traceback" not in server.log and "ERROR" not in server.log

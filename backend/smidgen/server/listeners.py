@@ -28,6 +28,7 @@ from smidgen.server.transport.access import Access
 from smidgen.server.transport.http_connection import HttpConnection
 from smidgen.server.transport.http_endpoint import error_response
 from smidgen.server.transport.http_gate import HttpGate
+from smidgen.server.transport.send_queues import port_has_queued_bytes
 from smidgen.server.transport.tls import Tls
 
 log = logging.getLogger(__name__)
@@ -41,23 +42,29 @@ _OPEN_FILES = 65536
 async def listening(
     dataplane: DataPlane, options: Options, seconds_left: Callable[[], float]
 ) -> AsyncIterator[Callable[[], bool]]:
-    """Gives a function that says whether an HTTP answer is still on its way. `seconds_left` is of the drain time."""
+    """Gives a function that says whether an answer is still on its way. `seconds_left` is of the drain time."""
     _allow_many_connections()
     tls = options.access.tls
     with _bind(options.host, options.http_port, "REST") as http_socket:
         rpc = grpc_server(dataplane, options.access)
+        grpc_port = None
         grpc_place = "off"
         if options.grpc_port is not None:
-            grpc_place = f"on {_add_port(rpc, options.host, options.grpc_port, tls)}"
+            address, grpc_port = _add_port(rpc, options.host, options.grpc_port, tls)
+            grpc_place = f"on {address}"
         await rpc.start()
         http = _http_server(dataplane, options.access)
         serving = asyncio.create_task(http.serve([http_socket]))
         scheme = "https" if tls else "http"
         log.info("Listening: REST on %s://%s, gRPC %s", scheme, _address(http_socket), grpc_place)
+
+        def has_unsent_bytes() -> bool:
+            return http.has_unsent_bytes() or (grpc_port is not None and port_has_queued_bytes(grpc_port))
+
         try:
-            yield http.has_unsent_bytes
+            yield has_unsent_bytes
         finally:
-            # Only gRPC knows what its clients have yet to read. It waits for them until it is given less time.
+            # gRPC pings each client behind its last answer, and waits for the reply until it is given less time.
             stopping = asyncio.create_task(rpc.stop(math.inf))
             while seconds_left() and not stopping.done():
                 await asyncio.wait([stopping], timeout=_TICK_SECONDS)
@@ -74,19 +81,17 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _add_port(server: grpc.aio.Server, host: str, port: int, tls: Tls | None) -> str:
-    """Gives the address."""
+def _add_port(server: grpc.aio.Server, host: str, port: int, tls: Tls | None) -> tuple[str, int]:
+    """Gives the address, and its port."""
     with _bind(host, port, "gRPC") as probe:  # gRPC itself does not say why it cannot bind
         address = _address(probe)
     try:
         if tls:
-            server.add_secure_port(address, tls.grpc_credentials())
-        else:
-            server.add_insecure_port(address)
+            return address, server.add_secure_port(address, tls.grpc_credentials())
+        return address, server.add_insecure_port(address)
     except RuntimeError:
         hint = ": it may not support this kind of TLS key; RSA and ECDSA P-256 work" if tls else ""
         raise ConfigError(f"cannot listen for gRPC on {address}{hint}") from None
-    return address
 
 
 class _HttpServer(uvicorn.Server):

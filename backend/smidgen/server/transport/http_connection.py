@@ -1,15 +1,13 @@
 """uvicorn's HTTP connection, with what ASGI cannot add: limits on a caller's time, and a way to decline an upgrade."""
 
 import asyncio
-import contextlib
-import fcntl
-import termios
 from typing import Any
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from smidgen.server.transport import limits
+from smidgen.server.transport.send_queues import has_queued_bytes
 
 
 class HttpConnection(HttpToolsProtocol):
@@ -62,13 +60,10 @@ class HttpConnection(HttpToolsProtocol):
         return b"\r\n".join([line, *headers, b"", b""])
 
     def has_unsent_bytes(self) -> bool:
-        """The kernel's count too, since what it holds is lost with the container."""
         if self.transport.get_write_buffer_size():
             return True
-        with contextlib.suppress(OSError, ValueError):  # it has just closed, or the system does not say
-            if connection := self.transport.get_extra_info("socket"):
-                return any(fcntl.ioctl(connection.fileno(), termios.TIOCOUTQ, bytes(4)))
-        return False
+        connection = self.transport.get_extra_info("socket")
+        return connection is not None and has_queued_bytes(connection.fileno())
 
     def on_message_begin(self) -> None:
         super().on_message_begin()

@@ -26,6 +26,7 @@ _UNSUPPORTED = ("ModelStatistics",)
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would share the port in silence
     "grpc.max_receive_message_length": limits.MAX_REQUEST_BYTES,
+    "grpc.keepalive_timeout_ms": limits.CALLER_SECONDS * 1000,  # also how long a reader may leave its socket full
     # The defaults cancel a part of any burst of more than a thousand calls.
     "grpc.server.max_pending_requests": 100_000,
     "grpc.server.max_pending_requests_hard_limit": 100_000,
@@ -120,8 +121,12 @@ class _Service:
 
         async def handle(requests: Any, context: Any) -> Any:
             headers = _begin(context)
+            drain = self._dataplane.drain
+            task = asyncio.current_task()  # gRPC writes the response in it, after this returns
+            assert task is not None
             try:
-                with self._dataplane.drain.call(), self._dataplane.intake.share() as share:
+                with drain.call(), self._dataplane.intake.share() as share:
+                    drain.hand_over(task)
                     message = await self._receive(context, request_class, share) if request_class else None
                     response = await serialize(await method(message, headers))
             except Exception as error:
