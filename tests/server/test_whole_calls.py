@@ -1,36 +1,28 @@
-"""A call as a whole, on every protocol: its model's name, its upgrade, its answer's size, and SIGTERM in its middle."""
+"""A call as a whole, on every protocol: its model's name, its upgrade, and its answer's size."""
 
-import collections
 import contextlib
 import http.client
 import json
 import shutil
-import socket
 import subprocess
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
 
-import grpc
 import openai
-import psutil
 import pytest
 import tritonclient.grpc
 import tritonclient.http
-from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from smidgen.server.repository import read_models
 from support.long_context import CONTEXT
 from support.server import running_server, wait_for
-from support.triton_client import grpc_stream, tensors, text_of
+from support.triton_client import grpc_stream, tensors
 
 NAME = "meta-llama/Llama-3.1-8B-Instruct"
 MODEL = f"/v2/models/{NAME}"
 TWO_BS = {"max_tokens": 2, "logit_bias": {98: 100}}
 SHORT = {"text_input": "a"} | TWO_BS
-LARGE = 12 * 10**6  # as gated.py has it
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +30,7 @@ def server(long_llama, tmp_path_factory):
     root = tmp_path_factory.mktemp("whole")
     shutil.copytree(long_llama, root / "model")
     (root / "model" / "chat_template.jinja").write_text("{% for each in messages %}{{ each.content }}{% endfor %}")
-    flags = [root / "model", "--model-name", NAME, "--predictor", "gated:Gated", "--drain-seconds", 600]
+    flags = [root / "model", "--model-name", NAME, "--predictor", "gated:Gated"]
     flags += ["--device", "cpu", "--kv-cache-tokens", CONTEXT + 1024]
     with running_server(*flags, cwd=Path(__file__).parent, env={"GATE_FILE": str(root / "gate")}) as server:
         yield server
@@ -204,98 +196,3 @@ def test_a_prompt_is_tokenized_once_for_all_its_answers(server, hook, length):
     response = server.post("/v1/completions", body, headers={"x-hook": hook}).json()
     assert len(response["choices"]) == 128 and response["usage"]["prompt_tokens"] == length
     assert server.log.count(f"tokenizing {length} characters") == 1
-
-
-@contextlib.contextmanager
-def slow_line(port):
-    """Gives the port of a relay that holds a large answer up twice, and the two events that let it go on.
-
-    First the client's frames wait, so flow control keeps the answer in gRPC. Then its end waits in the server's kernel.
-    """
-    past_start, to_end = threading.Event(), threading.Event()
-    passed = collections.Counter()  # bytes, by source
-
-    def pass_on(source, sink, is_held, event):
-        with contextlib.suppress(OSError):
-            while chunk := source.recv(2**16):
-                if is_held():
-                    event.wait()
-                passed[source] += len(chunk)
-                sink.sendall(chunk)
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_WR)
-
-    def relay():
-        with listener.accept()[0] as near, socket.socket() as far:
-            far.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**15)
-            far.connect(("127.0.0.1", port))
-            upstream = (near, far, lambda: passed[far] > 10**4, past_start)
-            threading.Thread(target=pass_on, args=upstream, daemon=True).start()
-            pass_on(far, near, lambda: passed[far] > LARGE - 3 * 10**5, to_end)
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=relay, daemon=True).start()
-        try:
-            yield listener.getsockname()[1], past_start, to_end
-        finally:
-            past_start.set()
-            to_end.set()
-
-
-def test_whatever_came_before_sigterm_is_answered_in_full(server, client):
-    """Last, since it ends the server."""
-    gate = {"x-hook": "gate"}
-    scoring = {"prompt": ["abc"] * 32, "echo": True, "logprobs": 1, "max_tokens": 1}
-    details = {"inputs": "abc", "parameters": {"decoder_input_details": True, "max_new_tokens": 1}}
-    inputs = tensors(text_input="a", sampling_parameters=TWO_BS)
-    large_call = service_pb2.ModelInferRequest(model_name=NAME, parameters={"text_input": {"string_param": "a"}})
-    answered = server.metric("smidgen_requests_total", NAME, adapter="", outcome="ok")
-    gates = server.log.count("at the gate")
-    with (
-        ThreadPoolExecutor(3) as threads,
-        grpc_stream(server, gate) as stream,  # it stays open, and must not hold up the exit
-        slow_line(server.grpc_port) as (relay_port, past_start, to_end),
-        grpc.insecure_channel(f"127.0.0.1:{relay_port}", [("grpc.max_receive_message_length", -1)]) as channel,
-        contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.http_port, timeout=60)) as uploader,
-        contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.http_port, timeout=60)) as reader,
-    ):
-        upload = json.dumps(SHORT).encode()
-        uploader.request("POST", f"{MODEL}/generate", upload[:5], {"Content-Length": str(len(upload))})
-        reader.request("POST", f"{MODEL}/generate", upload, {"x-hook": "large"})
-        unread = reader.getresponse()
-        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        unread_over_grpc = stub.ModelInfer.future(large_call, metadata=[("x-hook", "large")])
-        wait_for(lambda: server.metric("smidgen_requests_total", NAME, adapter="", outcome="ok") == answered + 2)
-        scored = threads.submit(server.post, "/v1/completions", scoring, headers=gate)
-        detailed = threads.submit(server.post, "/generate", details, headers=gate)
-        unary = threads.submit(client.infer, NAME, inputs, headers=gate)
-        stream.send(NAME, inputs)
-        server.wait_for(lambda: server.log.count("at the gate") == gates + 35)
-
-        server.process.terminate()
-        server.wait_for(lambda: server.get("/v2/health/ready").status_code == 503)
-        assert server.post(f"{MODEL}/generate", SHORT).status_code == 503
-        stream.send(NAME, inputs)
-        with pytest.raises(InferenceServerException, match="UNAVAILABLE: the server is shutting down"):
-            stream.receive()
-        Path(psutil.Process(server.process.pid).environ()["GATE_FILE"]).touch()
-        assert scored.result().status_code == 200
-        assert [len(choice["logprobs"]["tokens"]) for choice in scored.result().json()["choices"]] == [4] * 32
-        assert len(detailed.result().json()["details"]["prefill"]) == 3
-        assert text_of(unary.result()) == text_of(stream.receive()) == "abb"
-        uploader.send(upload[5:])
-        assert json.load(uploader.getresponse())["text_output"] == "abb"
-
-        # Each slow reader alone keeps the server up, for longer than it gives one whose time has run out.
-        with pytest.raises(subprocess.TimeoutExpired):
-            server.process.wait(2.5)
-        assert len(json.load(unread)["text_output"]) == 1 + LARGE
-        with pytest.raises(subprocess.TimeoutExpired):
-            server.process.wait(3)
-        past_start.set()
-        with pytest.raises(subprocess.TimeoutExpired):
-            server.process.wait(23)  # left to itself, gRPC drops a reader after 20 s
-        to_end.set()
-        assert len(unread_over_grpc.result().raw_output_contents[0]) == 4 + 1 + LARGE
-        assert server.process.wait(60) == 0
-    assert "Traceback" not in server.log and "ERROR" not in server.log

@@ -17,6 +17,7 @@ from smidgen.server.predictor import Predictor
 from smidgen.server.repository import none_can_serve
 from smidgen.server.transport.access import Access
 from smidgen.server.transport.reloading import FilePath
+from smidgen.server.transport.send_queues import wait_for_delivery
 from smidgen.system.logs import show_logs, without_secrets
 from smidgen.system.termination import write_termination_log
 
@@ -76,13 +77,14 @@ class Server:
             for number in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         drain = self._dataplane.drain
-        async with listening(self._dataplane, self._options, self._seconds_left) as has_unsent_bytes:
+        async with listening(self._dataplane, self._options, self._seconds_left) as connections:
             # A daemon, since a download cannot be interrupted and must not hold up the exit.
             threading.Thread(target=load_all, args=(self._dataplane,), name="smidgen-loader", daemon=True).start()
             try:
                 await self._watch()
-                while (drain.open_calls or has_unsent_bytes()) and self._seconds_left():
+                while drain.open_calls and self._seconds_left():
                     await asyncio.sleep(_TICK_SECONDS)
+                await wait_for_delivery(connections(), self._seconds_left)
             finally:
                 drain.has_begun = True
                 drain.end()

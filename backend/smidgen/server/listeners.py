@@ -28,7 +28,7 @@ from smidgen.server.transport.access import Access
 from smidgen.server.transport.http_connection import HttpConnection
 from smidgen.server.transport.http_endpoint import error_response
 from smidgen.server.transport.http_gate import HttpGate
-from smidgen.server.transport.send_queues import port_has_queued_bytes
+from smidgen.server.transport.send_queues import Connection, grpc_connections
 from smidgen.server.transport.tls import Tls
 
 log = logging.getLogger(__name__)
@@ -41,8 +41,8 @@ _OPEN_FILES = 65536
 @contextlib.asynccontextmanager
 async def listening(
     dataplane: DataPlane, options: Options, seconds_left: Callable[[], float]
-) -> AsyncIterator[Callable[[], bool]]:
-    """Gives a function that says whether an answer is still on its way. `seconds_left` is of the drain time."""
+) -> AsyncIterator[Callable[[], list[Connection]]]:
+    """Gives a function that lists the open connections. `seconds_left` is of the drain time."""
     _allow_many_connections()
     tls = options.access.tls
     with _bind(options.host, options.http_port, "REST") as http_socket:
@@ -57,19 +57,19 @@ async def listening(
         serving = asyncio.create_task(http.serve([http_socket]))
         scheme = "https" if tls else "http"
         log.info("Listening: REST on %s://%s, gRPC %s", scheme, _address(http_socket), grpc_place)
-
-        def has_unsent_bytes() -> bool:
-            return http.has_unsent_bytes() or (grpc_port is not None and port_has_queued_bytes(grpc_port))
-
         try:
-            yield has_unsent_bytes
+            yield lambda: [*http.connections(), *grpc_connections(grpc_port)]
         finally:
             # gRPC pings each client behind its last answer, and waits for the reply until it is given less time.
             stopping = asyncio.create_task(rpc.stop(math.inf))
             while seconds_left() and not stopping.done():
                 await asyncio.wait([stopping], timeout=_TICK_SECONDS)
             http.should_exit = True
-            await asyncio.gather(serving, stopping, rpc.stop(_CLOSE_SECONDS))
+            closing = asyncio.gather(serving, stopping, rpc.stop(_CLOSE_SECONDS))
+            await asyncio.wait([closing], timeout=_CLOSE_SECONDS)
+            for connection in grpc_connections(grpc_port):
+                connection.cut()  # gRPC would wait for a write that a stalled reader blocks
+            await closing
 
 
 def _allow_many_connections() -> None:
@@ -99,9 +99,8 @@ class _HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # the life cycle decides what a signal means
 
-    def has_unsent_bytes(self) -> bool:
-        connections = self.server_state.connections
-        return any(isinstance(each, HttpConnection) and each.has_unsent_bytes() for each in connections)
+    def connections(self) -> list[HttpConnection]:
+        return [each for each in self.server_state.connections if isinstance(each, HttpConnection)]
 
 
 def _http_server(dataplane: DataPlane, access: Access) -> _HttpServer:

@@ -1,6 +1,7 @@
 """V2 over gRPC. KServe's own service cannot stream, and drops parameters that are doubles."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -34,6 +35,7 @@ _OPTIONS = {
 
 
 def grpc_server(dataplane: DataPlane, access: Access) -> Any:
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
     service = _Service(dataplane, access)
     methods = {
         "ServerLive": service.unary(service.server_live),
@@ -52,6 +54,11 @@ def grpc_server(dataplane: DataPlane, access: Access) -> Any:
     handlers = [grpc.method_handlers_generic_handler(SERVICE.full_name, methods), *reflection]
     handlers.append(grpc_health.handler(dataplane))
     return grpc.aio.server(handlers=handlers, interceptors=[GrpcGate(access)], options=list(_OPTIONS.items()))
+
+
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """When a client goes in the middle of a response, gRPC logs the failed write as our error, with a traceback."""
+    return not (record.exc_info and str(record.exc_info[1]).startswith('Failed "execute_batch"'))
 
 
 class _Service:
