@@ -51,6 +51,9 @@ class Penalties:
             self._seen[row].zero_().index_fill_(0, prompt.long(), 1)
             self._seen[row].index_add_(0, generated, torch.full_like(generated, 2))
 
+    def changes(self, row: int) -> bool:
+        return row in self._by_row
+
     def apply(self, logits: torch.Tensor, rows: list[int], positions: list[int], inputs: torch.Tensor | None) -> None:
         """`positions` are those of the tokens about to be chosen. `inputs` are the tokens of a step with drafts."""
         if not self._by_row:

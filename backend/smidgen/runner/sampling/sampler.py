@@ -42,12 +42,6 @@ def sampling_tensors(columns: Sequence[torch.Tensor]) -> SamplingTensors:
     return SamplingTensors(temperature, columns[3], top_p, min_p, *columns[4:6])
 
 
-def _needs_every_logit(sampling: SamplingParams) -> bool:
-    penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
-    changes_logits = penalties != (1, 0, 0) or sampling.logit_bias or sampling.min_tokens
-    return bool(changes_logits) or sampling.logprobs is not None
-
-
 class Sampler:
     def __init__(self, ops: Ops, rows: int, vocab_size: int) -> None:
         self._ops = ops
@@ -81,7 +75,8 @@ class Sampler:
         self._penalties.admit(admission)
         temperature, top_p, min_p = self._filters[:, row].tolist()
         most = most_rows_for(temperature, int(self._top_k[row]), top_p, min_p)
-        self._most_screened[row] = 0 if row in self._typical or _needs_every_logit(sampling) else most
+        needs_every_logit = row in self._typical or self._penalties.changes(row) or sampling.logprobs is not None
+        self._most_screened[row] = 0 if needs_every_logit else most
 
     def can_screen(self, rows: list[int]) -> bool:
         """Whether the logits of the tokens that contend are enough for these rows, if they have no grammar."""
