@@ -13,7 +13,6 @@ from smidgen.model.config_json import read_spec
 from smidgen.model.families import FAMILIES
 from smidgen.model.families.qwen import Qwen2
 from smidgen.model.layers import MoeSpec
-from smidgen.model.layers.moe import Moe
 from smidgen.model.loading import DecoderLoader
 from smidgen.ops import Ops, Selector, Target, selector
 from smidgen.plan.cards import CARDS
@@ -96,7 +95,7 @@ def test_it_joins_the_stack_where_it_can_and_the_plan_knows(tmp_path, is_stacked
     with mock.patch.multiple(selector, self_test=mock.Mock(), finish_work=mock.Mock(), is_poisoned=lambda _: False):
         ops = Ops(Selector(target), spec.norm_shape, spec.vocab_size)
         decoder = DecoderLoader(spec, checkpoint, ops, Group(CPU), 64).decoder(lambda done: None)
-    assert isinstance(decoder.layers[0].feed_forward, Moe) == is_folded
+    assert (decoder.layers[0].feed_forward.shared is None) == is_folded
     assert (plan.ranks[0].weights, plan.kernels) == (decoder.nbytes, ops.kernels)
 
 

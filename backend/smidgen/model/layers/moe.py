@@ -88,7 +88,7 @@ class MoeSpec:
         ordered = (sites.router, sites.experts.router_bias, sites.experts.expert_scales, *sites[1:])
         return tuple(site for site in ordered if site)
 
-    def build(self, place: Placement, loader: SiteLoader, norms: int = 1) -> "Moe | SharedMoe":
+    def build(self, place: Placement, loader: SiteLoader, norms: int = 1) -> "Moe":
         """`norms` is how many its `route` will be given."""
         sites = self._sites(place)
         folded = sites.experts.shared if loader.folded_expert(sites.experts) else None
@@ -100,11 +100,11 @@ class MoeSpec:
         latent = None
         if sites.into_latent and sites.out_of_latent:
             latent = (loader.projection(sites.into_latent), loader.projection(sites.out_of_latent))
-        routed = Moe(router, experts, latent, choose)
-        if folded or sites.shared is None:
-            return routed
-        shared = loader.mlp(sites.shared)
-        return SharedMoe(routed, shared, loader.projection(sites.shared_gate) if sites.shared_gate else None)
+        shared = None
+        if sites.shared and not folded:
+            mlp = loader.mlp(sites.shared)
+            shared = SharedExpert(mlp, loader.projection(sites.shared_gate) if sites.shared_gate else None)
+        return Moe(router, experts, latent=latent, shared=shared, norm_and_choose=choose)
 
     def _sites(self, place: Placement) -> _Sites:
         logits = LinearSite(
@@ -179,6 +179,21 @@ class MoeSpec:
         return self.experts[0], spellings[0]
 
 
+class SharedExpert:
+    """One that is not folded into the routed experts' stack."""
+
+    def __init__(self, mlp: Mlp, gate: Projection | None) -> None:
+        self._mlp = mlp
+        self._gate = gate
+        self.projections = (*mlp.projections, *([gate] if gate else []))
+        self.nbytes = mlp.nbytes + (gate.nbytes if gate else 0)
+
+    def add_to(self, y: torch.Tensor, x: torch.Tensor, lora: LoraBatch | None) -> torch.Tensor:
+        if self._gate is None:
+            return y.add_(self._mlp(x, lora))
+        return y.addcmul_(self._gate(x, lora).sigmoid(), self._mlp(x, lora))
+
+
 class Moe:
     input_order = None  # each expert has its own
 
@@ -186,15 +201,18 @@ class Moe:
         self,
         router: Projection,
         experts: Experts,
+        *,
         latent: tuple[Projection, Projection] | None = None,
+        shared: SharedExpert | None = None,
         norm_and_choose: Run | None = None,
     ) -> None:
         self._norm_and_choose = norm_and_choose
         self._router = router
         self._experts = experts
         self._latent = latent
-        self.projections = (router, *(latent or ()), *experts.projections)
-        always_read = sum(projection.nbytes for projection in (router, *(latent or ())))
+        self.shared = shared
+        self.projections = (router, *(latent or ()), *experts.projections, *(shared.projections if shared else ()))
+        always_read = sum(part.nbytes for part in (router, *(latent or ()), shared) if part)
         self.nbytes = always_read + experts.nbytes
         self.step_bytes = always_read + experts.step_bytes
 
@@ -218,33 +236,11 @@ class Moe:
     def __call__(self, x: torch.Tensor, lora: LoraBatch | None = None, routed: Routed | None = None) -> torch.Tensor:
         """Unless it is `routed` already, the router reads x."""
         routed = self._router(x, lora) if routed is None else routed
+        y = self._through_experts(x, routed, lora)
+        return self.shared.add_to(y, x, lora) if self.shared else y
+
+    def _through_experts(self, x: torch.Tensor, routed: Routed, lora: LoraBatch | None) -> torch.Tensor:
         if self._latent is None:
             return self._experts(x, routed, lora)
         into, out_of = self._latent
         return out_of(self._experts(into(x, lora), routed, lora), lora)
-
-
-class SharedMoe:
-    """Routed experts, and a shared one that is not folded into their stack."""
-
-    input_order = None
-
-    def __init__(self, routed: Moe, shared: Mlp, gate: Projection | None) -> None:
-        self._routed = routed
-        self.route = routed.route
-        self._shared = shared
-        self._gate = gate
-        self.projections = (*routed.projections, *shared.projections, *([gate] if gate else []))
-        always_read = shared.nbytes + (gate.nbytes if gate else 0)
-        self.nbytes = always_read + routed.nbytes
-        self.step_bytes = always_read + routed.step_bytes
-
-    def from_stream(self, stream: Residual, norm: Norm, lora: LoraBatch | None) -> torch.Tensor:
-        [x], routed = self.route(stream, (norm,), lora)
-        return self(x, lora, routed)
-
-    def __call__(self, x: torch.Tensor, lora: LoraBatch | None = None, routed: Routed | None = None) -> torch.Tensor:
-        if self._gate is None:
-            return self._routed(x, lora, routed).add_(self._shared(x, lora))
-        share = self._gate(x, lora).sigmoid()
-        return self._routed(x, lora, routed).addcmul_(share, self._shared(x, lora))
