@@ -13,13 +13,11 @@ from smidgen.ops.norm import NORM, NormShape
 from smidgen.ops.selection import REFERENCE, Cases, Operation, Run, gluon_kernel, kernel_module, triton_kernel
 from smidgen.ops.selector import Selector
 from smidgen.ops.target import Target
+from smidgen_kernels.experts.limits import MOST_LOGITS, WIDEST_ROUTER
 from smidgen_kernels.experts.reference import Router as Router
 from smidgen_kernels.experts.reference import norm_and_choose
 from smidgen_kernels.few_rows.layouts import layout_of, most_tokens
 from smidgen_kernels.norm.reference import Norm, add_norm
-
-_MOST_LOGITS = 1024
-_WIDEST_ROUTER = 8192
 
 
 class Choice(NamedTuple):
@@ -152,7 +150,7 @@ def few_token_experts(selector: Selector, stacks: Stacks, kind: str) -> FewToken
 
 def norm_and_choice(selector: Selector, shape: RouterShape) -> Run | None:
     """It runs only where the kernels do whose work it takes over."""
-    is_thin = shape.mixture.experts <= _MOST_LOGITS and shape.stream.hidden <= _WIDEST_ROUTER
+    is_thin = shape.mixture.experts <= MOST_LOGITS and shape.stream.hidden <= WIDEST_ROUTER
     if shape.stream.layer_norm or not is_thin or REFERENCE in selector.chosen[ROUTE.name] | selector.chosen[NORM.name]:
         return None
     return selector.fast(replace(NORM_AND_CHOOSE, precision=selector.target.dtype), shape, shape)

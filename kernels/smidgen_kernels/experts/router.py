@@ -11,6 +11,7 @@ import triton.language as tl
 
 from smidgen_kernels.carveout import use_common_carveout
 from smidgen_kernels.dense_matmul.triton_kernel import TILE_WEIGHTS
+from smidgen_kernels.experts.limits import MOST_LOGITS
 from smidgen_kernels.experts.ranking import expert_numbers, rank_experts
 from smidgen_kernels.experts.reference import Router
 from smidgen_kernels.experts.triton_kernel import FEW_TOKENS, routing_variant
@@ -18,7 +19,6 @@ from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div, power_of_two
 from smidgen_kernels.norm.reference import Norm
 from smidgen_kernels.packed_matmul.output import ABSENT
 
-MOST_LOGITS = 1024
 WARPS = tl.constexpr(4)
 
 
