@@ -4,20 +4,24 @@ Left to the driver, each kernel gets a division of its own. Chained kernels over
 """
 
 import ctypes
-import functools
 from typing import Any
 
-_PERCENT = 43  # 100 KB on Hopper. With much more, too little of the L1 cache is left for loads that are under way
+_USUAL_PERCENT = 43  # with much more, too little of the L1 cache is left for loads that are under way
+_USUAL_BYTES = 100 << 10  # what that gives on Hopper
 _PREFERRED_CARVEOUT = 9  # a CUfunction_attribute
 
-
-@functools.cache
-def _set_carveout(function: int) -> None:
-    """It is only a hint, so the driver's answer is not checked."""
-    ctypes.CDLL("libcuda.so.1").cuFuncSetAttribute(ctypes.c_void_p(function), _PREFERRED_CARVEOUT, _PERCENT)
+_shared_bytes: dict[int, int] = {}  # of each function that has asked. A process serves one model, so these run together
 
 
 def use_common_carveout(kernel: Any) -> None:
-    """For what a launch returned, which has no function if nothing ran. It holds from the next launch on."""
-    if kernel is not None and kernel.function:
-        _set_carveout(kernel.function)
+    """For what a launch returned, which has no function if nothing ran. It holds from the next launch on.
+
+    If one kernel needs more than is usual, all get the most. Or that one could start only on an idle processor.
+    """
+    if kernel is None or not kernel.function or kernel.function in _shared_bytes:
+        return
+    _shared_bytes[kernel.function] = kernel.metadata.shared
+    percent = _USUAL_PERCENT if max(_shared_bytes.values()) <= _USUAL_BYTES else 100
+    driver = ctypes.CDLL("libcuda.so.1")
+    for function in list(_shared_bytes):
+        driver.cuFuncSetAttribute(ctypes.c_void_p(function), _PREFERRED_CARVEOUT, percent)  # a hint, so it may fail

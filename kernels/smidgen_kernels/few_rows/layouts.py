@@ -109,7 +109,7 @@ def plan_for(layout: Layout, inputs: int, summed: int = 1, rows: int = 1) -> Pla
     rows = 1 if rows == 1 else MOST_ROWS
     steps = summed * -(-inputs // STEP)
     group_words = {16: 0, 8: STEP // layout.span, 4: max(1, 64 // layout.span)}[layout.bits]
-    for warps in (2, 4, 8, 16):
+    for warps in (4, 8, 16):
         held = -(-steps // warps) * (2 * layout.bits + 2 * group_words + (summed > 1) + 2 * (rows - 1))
         if held <= _HELD_REGISTERS:
             break

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from smidgen_kernels.attention.softmax import LOG2_E
+from smidgen_kernels.carveout import use_common_carveout
 from smidgen_kernels.gpu import Gpu, ceil_div
 from smidgen_kernels.mla import absorbed, tiles, triton_kernel
 from smidgen_kernels.mla.gluon_decode import ENTRY, LATENT, attend_decoded_entries
@@ -18,14 +19,15 @@ def attend_entries(
     if batch.decode_tokens < tokens or (latent, cache.shape[-1]) != (LATENT.value, ENTRY.value):
         absorbed.attend_entries(queries, cache, batch, scale, out, gpu)
         return
-    tile = tiles.attention_tile(gpu, heads, has_prefills=False)
+    tile = tiles.decode_tile(gpu, tokens, heads)
     all_tiles = tokens * ceil_div(heads, tile.queries)
     split = tiles.split_for(gpu, all_tiles, tile)
     parts, part_weights = absorbed.room_for_parts(out, split)
-    attend_decoded_entries[all_tiles, split.parts](
+    kernel = attend_decoded_entries[all_tiles, split.parts](
         queries, cache, parts, part_weights, batch.positions, batch.rows, batch.page_table, batch.page_table.shape[1],
         split.turn, int(batch.distinct_rows), scale * LOG2_E, heads, batch.page_size, tile.queries, launch_pdl=True,
     )  # fmt: skip
+    use_common_carveout(kernel)
     absorbed.join_parts(parts, part_weights, out, batch, split, gpu)
 
 

@@ -3,8 +3,9 @@
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from smidgen_kernels.gpu import Gpu, await_inputs, ceil_div, power_of_two
+from smidgen_kernels.gpu import Gpu, ceil_div, power_of_two
 from smidgen_kernels.lora import layout
 from smidgen_kernels.mla import tiles
 from smidgen_kernels.mla.reference import HeadAdapters, LatentHeads
@@ -81,6 +82,8 @@ def _multiply_by_head(
     INPUTS: tl.constexpr = PLAIN if ABSORBS else LATENT
     OUTPUTS: tl.constexpr = LATENT if ABSORBS else VALUE
     CARRIED: tl.constexpr = 2 * PAIRS if ABSORBS else 0
+    if CHAINED:  # at once, since the weights take several trips to memory, and attention has its own to make
+        gdc_launch_dependents()
     head = tl.program_id(1)
     k = tl.arange(0, BLOCK_K)
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -107,7 +110,8 @@ def _multiply_by_head(
     if ABSORBS:
         pair = tl.arange(0, BLOCK_P)[None, :]
         angles = angles_at(ROTATION, tl.load(POSITIONS + token, live, 0), pair, PAIRS)
-    await_inputs(CHAINED)
+    if CHAINED:
+        gdc_wait()
     x = tl.load(source + k[None, :], live & live_k[None, :], 0.0)
     if ABSORBS:
         turns = live & (pair < PAIRS) & (tl.program_id(0) == 0)

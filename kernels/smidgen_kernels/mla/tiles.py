@@ -22,6 +22,12 @@ def attention_tile(gpu: Gpu, heads: int, has_prefills: bool) -> Tile:
     return Tile(32 if has_prefills or heads > 16 else 16, 64, 4, 3)
 
 
+def decode_tile(gpu: Gpu, tokens: int, heads: int) -> Tile:
+    """One token's time is all latency, so two small tiles beat a large one, though both read the cache."""
+    tile = attention_tile(gpu, heads, has_prefills=False)
+    return tile._replace(queries=16) if tokens == 1 and heads <= 32 else tile
+
+
 class Split(NamedTuple):
     """The parts take turns through a context, so how many have work follows from a token's position alone."""
 
