@@ -256,6 +256,8 @@ def save(folder, head, lessons, model, taps):
         "norm_output": True,
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+    # safetensors lets only its owner read the file, and a server may run as another user.
+    (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
 
 
 def main() -> None:

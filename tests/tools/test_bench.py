@@ -316,6 +316,7 @@ def test_a_compared_model_is_saved_and_served(name, tmp_path, monkeypatch):
 def test_saving_overwrites_nothing(tmp_path, capsys):
     assert main(["bench", "--shape", "tiny", "--format", "fp8", "--save", str(tmp_path)]) == 0
     saved = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
+    assert len({path.stat().st_mode for path in saved}) == 1  # whoever can read the config can read the weights
     config = json.loads((tmp_path / "config.json").read_text())
     assert config["architectures"] == ["LlamaForCausalLM"]  # by which vLLM chooses its code
     assert config["quantization_config"]["format"] == "float-quantized"
@@ -484,6 +485,7 @@ def test_flags_for_random_weights_are_not_ignored_on_a_checkpoint(tiny_llama, ca
         ("--workloads chat --batch 1", "no other measurement"),
         ("--api-key key", "go with --url"),
         ("--save folder --batch 1", "--save measures nothing"),
+        ("--save folder --workloads single", "--save measures nothing"),
         ("--shape llama8b-w4 --format fp8", "do not go with llama8b-w4"),
         ("--shape qwen30b-a3b-fp8 --kernels", "do not go with qwen30b-a3b-fp8"),
     ],

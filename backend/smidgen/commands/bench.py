@@ -159,6 +159,11 @@ def _refuse_flags_of_other_sources(args: argparse.Namespace, scheme: dict[str, A
         raise ConfigError(
             "--url takes only --workloads, --image, --model-name, --api-key, --timeout, --runs and --json"
         )
+    if args.save:
+        measures = any(getattr(args, name) for name in (*EXTRA_WORKLOADS, *OTHER_MODES) if name != "save")
+        measures |= bool(args.workloads or args.timeout)
+        if args.model or settings or measures or args.batch is not None or args.runs != RUNS or args.json:
+            raise ConfigError("--save measures nothing, and takes only --shape and its format")
     if (args.workloads or (args.timeout and not args.image)) and not _is_traffic(args):
         raise ConfigError("--workloads and --timeout go with no other measurement")
     if args.shape in COMPARED_MODELS and (scheme or args.kernels or args.attention or args.lora_rank):
@@ -172,10 +177,6 @@ def _refuse_flags_of_other_sources(args: argparse.Namespace, scheme: dict[str, A
         raise ConfigError(f"a format does not go with {args.shape}; --quantization rounds it while it loads")
     if (args.tower or (args.image and args.shape)) and args.shape not in WITH_TOWERS:
         raise ConfigError(f"only the shapes {' and '.join(WITH_TOWERS)} have a vision tower")
-    if args.save:
-        measures = any(getattr(args, name) for name in (*EXTRA_WORKLOADS, *OTHER_MODES) if name != "save")
-        if args.model or settings or measures or args.batch is not None or args.runs != RUNS or args.json:
-            raise ConfigError("--save measures nothing, and takes only --shape and its format")
 
 
 def _refuse_unused_flags(args: argparse.Namespace, scheme: dict[str, Any]) -> None:

@@ -88,7 +88,10 @@ def write_shards(folder: Path, shards: list[Callable[[], Tensors]]) -> list[str]
     folder.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         weight_map = {key: name for shard in pool.map(write, range(len(shards))) for key, name in shard.items()}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    index = folder / "model.safetensors.index.json"
+    index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    for name in set(weight_map.values()):  # safetensors lets only their owner read them, and a server may be another
+        (folder / name).chmod(index.stat().st_mode)
     return list(weight_map)
 
 
