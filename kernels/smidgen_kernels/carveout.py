@@ -10,13 +10,13 @@ _USUAL_PERCENT = 43  # with much more, too little of the L1 cache is left for lo
 _USUAL_BYTES = 100 << 10  # what that gives on Hopper
 _PREFERRED_CARVEOUT = 9  # a CUfunction_attribute
 
-_shared_bytes: dict[int, int] = {}  # of each function that has asked. A process serves one model, so these run together
+_shared_bytes: dict[int, int] = {}  # of each function that has asked, for this worker's model or its draft model
 
 
 def use_common_carveout(kernel: Any) -> None:
     """For what a launch returned, which has no function if nothing ran. It holds from the next launch on.
 
-    If one kernel needs more than is usual, all get the most. Or that one could start only on an idle processor.
+    Once a kernel needs more than is usual, all that ask get the most. Or it could start only on an idle processor.
     """
     if kernel is None or not kernel.function or kernel.function in _shared_bytes:
         return

@@ -216,5 +216,5 @@ def small_batch_variants(gpu):
             ScreenVariant(20, None),
             LatentVariant(ATTEND_ABSORBED, DEEPSEEK_ON_8, "gluon-deepseek-on-8", kind="gluon"),
         ]
-    one_token = replace(ATTEND_ABSORBED, cases=lambda *arguments: islice(ATTEND_ABSORBED.cases(*arguments), 1))
-    return [*variants, LatentVariant(ATTEND_ABSORBED if EVERY_VARIANT else one_token, GLM, "gluon-glm", kind="gluon")]
+    both_tiles = replace(ATTEND_ABSORBED, cases=lambda *arguments: islice(ATTEND_ABSORBED.cases(*arguments), 2))
+    return [*variants, LatentVariant(ATTEND_ABSORBED if EVERY_VARIANT else both_tiles, GLM, "gluon-glm", kind="gluon")]
