@@ -26,7 +26,7 @@ from smidgen.server.protocols.v2.grpc_service import grpc_server
 from smidgen.server.status import EXPECTED_ERRORS
 from smidgen.server.transport.access import Access
 from smidgen.server.transport.http_connection import HttpConnection
-from smidgen.server.transport.http_endpoint import error_response
+from smidgen.server.transport.http_endpoint import handle_error
 from smidgen.server.transport.http_gate import HttpGate
 from smidgen.server.transport.send_queues import Connection, grpc_connections
 from smidgen.server.transport.tls import Tls
@@ -120,7 +120,7 @@ def _http_server(dataplane: DataPlane, access: Access) -> _HttpServer:
     server.create_application()
     sdk.app.user_middleware = own_middleware  # KServe's routes each request once more, only to log its time
     for error_type in (*EXPECTED_ERRORS, Exception):  # KServe's handlers log an error's text, and send it
-        sdk.app.add_exception_handler(error_type, error_response)
+        sdk.app.add_exception_handler(error_type, handle_error)
     config = server.config
     config.app = HttpGate(sdk.app, access, dataplane.intake, dataplane.drain)
     config.http = HttpConnection

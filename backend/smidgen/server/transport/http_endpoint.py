@@ -131,6 +131,11 @@ def error_response(request: Request, error: Exception, form: ErrorForm = v2_erro
     return Response(to_json(content), status, _ERROR_HEADERS.get(status), "application/json")
 
 
+async def handle_error(request: Request, error: Exception) -> Response:
+    """For KServe's routes. Starlette would start a thread for a handler that is not a coroutine."""
+    return error_response(request, error)
+
+
 def error_form_at(scope: Scope, routes: Sequence[BaseRoute]) -> ErrorForm:
     """For a request that is refused before it is routed."""
     matching = (route for route in routes if route.matches(scope)[0] != Match.NONE)
