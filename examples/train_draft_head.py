@@ -6,6 +6,7 @@ It needs no data set: the model chats with itself, and the head learns the model
 import argparse
 import json
 import math
+import shutil
 from pathlib import Path
 
 import torch
@@ -257,7 +258,7 @@ def save(folder, head, lessons, model, taps):
     }
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     # safetensors lets only its owner read the file, and a server may run as another user.
-    (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")
 
 
 def main() -> None:

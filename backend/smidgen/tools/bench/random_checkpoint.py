@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 import string
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -90,8 +91,8 @@ def write_shards(folder: Path, shards: list[Callable[[], Tensors]]) -> list[str]
         weight_map = {key: name for shard in pool.map(write, range(len(shards))) for key, name in shard.items()}
     index = folder / "model.safetensors.index.json"
     index.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    for name in set(weight_map.values()):  # safetensors lets only their owner read them, and a server may be another
-        (folder / name).chmod(index.stat().st_mode)
+    for name in set(weight_map.values()):  # safetensors makes them private, and servers run as others
+        shutil.copymode(index, folder / name)
     return list(weight_map)
 
 

@@ -6,6 +6,7 @@ import io
 import json
 import logging
 import math
+import shutil
 from pathlib import Path
 
 import torch
@@ -38,10 +39,9 @@ def quantize(job: QuantizeJob, destination: Destination, show: Show) -> Report:
     with destination.writing():
         (destination.result / "config.yaml").write_text(CONFIG_YAML)
         (destination.result / "report.json").write_text(json.dumps(dataclasses.asdict(report), indent=2) + "\n")
-        for path in destination.result.glob(
-            "*.safetensors"
-        ):  # safetensors makes them private, and servers run as others
-            path.chmod((destination.result / "config.yaml").stat().st_mode)
+        # safetensors makes them private, and servers run as others.
+        for path in destination.result.glob("*.safetensors"):
+            shutil.copymode(destination.result / "config.yaml", path)
     destination.publish()
     return report
 
